@@ -1,0 +1,1 @@
+"""Metrics, reference rankers and the report."""
