@@ -5,6 +5,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Kind = Literal["categorical", "numeric", "multi"]
+DateOrder = Literal["day-first", "month-first"]
+TimeUnit = Literal["s", "ms", "us", "ns", "spreadsheet-days"]
+Decimal = Literal["point", "comma"]
 
 
 class Schema(BaseModel):
@@ -17,3 +20,14 @@ class Schema(BaseModel):
     user_attributes: dict[str, Kind] = {}
     item_attributes: dict[str, Kind] = {}
     timezone: str = "UTC"
+
+    columns: dict[str, str] = {}  # the file's own header for "user", "item", "time" and "label"
+    no_label: bool = False
+    click_if: str | None = None
+    keep_if: str | None = None
+    date_order: DateOrder | None = None
+    time_unit: TimeUnit | None = None  # None: told from the size of each number
+    decimal: Decimal | None = None  # None: told from each column's values
+
+    ignored: dict[str, list[str]] = {}  # unused columns of "events", "users" and "items"
+    filtered_rows: int = 0  # rows that `keep_if` left out

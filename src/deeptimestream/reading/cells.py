@@ -1,0 +1,130 @@
+"""What one cell means. Files and live requests share these functions, so they cannot disagree.
+
+Each raises ValueError with the end of a sentence that starts with the cell's place and value.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.data.schema import Decimal, Kind
+from deeptimestream.errors import InputError
+from deeptimestream.reading.limits import MAX_CELL_VALUES
+from deeptimestream.reading.names import key
+
+ARROW_TYPES = {"categorical": pa.string(), "numeric": pa.float64(), "multi": pa.list_(pa.string())}
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?"})
+LABELS = {"0": 0, "false": 0, "no": 0, "n": 0, "f": 0, "1": 1, "true": 1, "yes": 1, "y": 1, "t": 1}
+
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|(-?\d+)\.0+")
+_DECORATION = re.compile(r"^[$€£¥]\s*|\s*[$€£¥%]$|(?<=\d)[\s'’](?=\d{3}\b)")  # noqa: RUF001
+_NUMBER = {
+    "point": re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"),
+    "comma": re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?|,\d+)([eE][-+]?\d+)?"),
+}
+_LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
+
+
+def text(value: object) -> str | None:
+    """A Python value as a text file would hold it, or None if it is missing."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or value != value:
+        return None
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return str(int(value))
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return str(value).strip() or None
+
+
+def category(cell: str) -> str:
+    if whole := _WHOLE.fullmatch(cell):
+        return whole[1] or whole[2]
+    return cell.lower() if cell.lower() in ("true", "false") else cell
+
+
+def label(cell: str) -> int:
+    try:
+        return LABELS[category(cell).lower()]
+    except KeyError:
+        raise ValueError(
+            "is not 0/1, true/false or yes/no. Say which rows are clicks with --click-if, as in "
+            "--click-if 'rating >= 4', or that all are with --no-label"
+        ) from None
+
+
+def readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark with which it is a number."""
+    bare = _DECORATION.sub("", cell).replace("−", "-")
+    plain = {"point": bare.replace(",", ""), "comma": bare.replace(".", "").replace(",", ".")}
+    return {mark: float(plain[mark]) for mark, form in _NUMBER.items() if form.fullmatch(bare)}
+
+
+def number(cell: str, decimal: Decimal | None = None) -> float | None:
+    if cell.lower() in MISSING:
+        return None
+    found = readings(cell)
+    if decimal is None and "," in cell and len(set(found.values())) > 1:
+        raise ValueError(
+            f"could be {found['comma']:g} or {found['point']:g}. "
+            "Pass --decimal comma or --decimal point"
+        )
+    value = found.get(decimal) if decimal else next(iter(found.values()), None)
+    if value is None or not math.isfinite(value):
+        mark = f" with a decimal {decimal}" if decimal and found else ""
+        raise ValueError(
+            f"is not a finite number{mark}. Correct it, or train with --categorical for this column"
+        )
+    return value
+
+
+def values(cell: str) -> list[str] | None:
+    """The entries of `a|b`, `a,b`, `a;b`, or of a list as JSON, Python or NumPy prints it."""
+    if cell[0] + cell[-1] == "[]":
+        try:
+            entries = json.loads(cell)
+        except (ValueError, RecursionError):
+            entries = ["".join(groups) for groups in _LIST_ENTRY.findall(cell[1:-1])]
+    else:
+        entries = re.split(r"[|,;]", cell, maxsplit=MAX_CELL_VALUES)
+    if len(entries) > MAX_CELL_VALUES:
+        raise ValueError(f"holds more than {MAX_CELL_VALUES:,} values, the limit. Shorten it")
+    return [category(entry) for entry in map(text, entries) if entry] or None
+
+
+READERS = {"categorical": category, "numeric": number, "multi": values}
+
+
+def quoted(cell: object) -> str:
+    shown = str(cell)
+    return repr(shown if len(shown) <= 60 else shown[:60] + "...")
+
+
+def feature_table(records: Sequence[Mapping[str, object]], kinds: Mapping[str, Kind]) -> pa.Table:
+    """Type Python or JSON values as the file reader does. Absent features are null."""
+    rows = [{key(name): value for name, value in record.items()} for record in records]
+    columns = {
+        name: pa.array([_typed(row.get(key(name)), name, kind) for row in rows], ARROW_TYPES[kind])
+        for name, kind in kinds.items()
+    }
+    return table_of(columns, len(rows))
+
+
+def table_of(columns: Mapping[str, pa.Array | pa.ChunkedArray], rows: int) -> pa.Table:
+    """A table that keeps its number of rows even if it has no columns."""
+    return pa.table(columns) if columns else pa.table({"": pa.nulls(rows)}).select([])
+
+
+def _typed(value: object, name: str, kind: Kind) -> object:
+    cell = text(value)
+    try:
+        return cell and READERS[kind](cell)  # type: ignore[operator]
+    except ValueError as error:
+        raise InputError(f"{name}: {quoted(cell)} {error}.") from None

@@ -1,0 +1,51 @@
+"""Refusals of logs that can be read, but would train a model on something untrue."""
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.data.log import EventLog
+from deeptimestream.errors import InputError
+from deeptimestream.reading.columns import as_text
+from deeptimestream.units import SECOND
+
+_SAMPLE_EVENTS = 500_000
+
+
+def check_training_log(log: EventLog) -> None:
+    _refuse_spreadsheet_days(log)
+    if log.label is None:
+        for name in log.schema.context:
+            if name in log.schema.item_attributes or _follows_the_item(log, name):
+                raise InputError(
+                    f"--context {name} is a property of the item. Sampled negatives inherit their "
+                    "positive's context, so it would give the answer away. Put it in the --items "
+                    "table instead."
+                )
+    elif log.schema.click_if and log.label.min() == log.label.max():
+        raise InputError(
+            f"--click-if {log.schema.click_if!r} holds for {'every' if log.label[0] else 'no'} "
+            "row. Check it against the column's values."
+        )
+
+
+def _refuse_spreadsheet_days(log: EventLog) -> None:
+    in_range = log.time.min() > 32_000 * SECOND and log.time.max() < 55_000 * SECOND
+    if in_range and log.schema.time_unit is None:
+        raise InputError(
+            f"Times such as {log.time[0] / SECOND:g} could be a spreadsheet's day numbers or "
+            "seconds. Pass --time-unit spreadsheet-days or --time-unit s."
+        )
+
+
+def _follows_the_item(log: EventLog, name: str) -> bool:
+    """Whether two events of one item almost never differ, where two of any items often do."""
+    column = log.context[name][:_SAMPLE_EVENTS].combine_chunks()
+    column = as_text(column) if pa.types.is_nested(column.type) else column
+    values = column.dictionary_encode(null_encoding="encode").indices.to_numpy()
+    items = log.item[: len(values)]
+    shuffled = np.random.default_rng(0).permutation(len(values))
+    order = shuffled[np.argsort(items[shuffled], kind="stable")]
+    same_item = np.diff(items[order]) == 0
+    differing = np.count_nonzero(np.diff(values[order])[same_item])
+    by_chance = same_item.sum() * (1 - np.square(np.bincount(values) / len(values)).sum())
+    return bool(by_chance >= 10 and differing < 0.1 * by_chance)

@@ -1,0 +1,181 @@
+"""Reading a log for training, which settles its schema."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+from pydantic import ValidationError
+
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
+from deeptimestream.errors import InputError
+from deeptimestream.reading.assembly import (
+    Entities,
+    assemble,
+    number_entities,
+    refuse_unmatched,
+    sample_values,
+)
+from deeptimestream.reading.checks import check_training_log
+from deeptimestream.reading.features import infer_kind, is_free_text
+from deeptimestream.reading.names import feature_name, key, known_keys
+from deeptimestream.reading.roles import Roles, refuse_hidden_label, training_roles
+from deeptimestream.reading.sheet import Sheet, listed
+from deeptimestream.reading.side_tables import SideTable, read_side_table
+from deeptimestream.reading.sources import Source, open_tables
+from deeptimestream.reading.staging import stage
+from deeptimestream.reading.times import zone
+from deeptimestream.reading.workspace import Workspace, workspace
+
+
+def read_events(
+    source: Source,
+    *,
+    items: Source | None = None,
+    users: Source | None = None,
+    context: Sequence[str] = (),
+    user_col: str | None = None,
+    item_col: str | None = None,
+    time_col: str | None = None,
+    label_col: str | None = None,
+    no_label: bool = False,
+    click_if: str | None = None,
+    keep_if: str | None = None,
+    timezone: str = "UTC",
+    date_order: DateOrder | None = None,
+    time_unit: TimeUnit | None = None,
+    decimal: Decimal | None = None,
+    item_columns: Sequence[str] | None = None,
+    user_columns: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    numeric: Sequence[str] = (),
+    multi: Sequence[str] = (),
+    memory_limit: str | None = None,
+    folder: str | os.PathLike[str] | None = None,
+) -> EventLog:
+    """Read events, in file order, with their side tables.
+
+    Each source is a path, several paths, a folder, a pandas, Polars or Arrow table, a dict of
+    columns or a list of dicts. The options are those of `dts inspect`. With `folder`, the
+    per-event columns are memory-mapped files there, and must outlive the log.
+    """
+    if no_label + (click_if is not None) + (label_col is not None) > 1:
+        raise InputError("Give only one of --label-col, --click-if and --no-label.")
+    named = {"user": user_col, "item": item_col, "time": time_col, "label": label_col}
+    schema = _options(
+        columns={role: name for role, name in named.items() if name},
+        no_label=no_label,
+        click_if=click_if,
+        keep_if=keep_if,
+        timezone=timezone,
+        date_order=date_order,
+        time_unit=time_unit,
+        decimal=decimal,
+    )
+    context = _names(context)
+    forced = _forced_kinds({"categorical": categorical, "numeric": numeric, "multi": multi})
+    tables = open_tables(source, users, items, known_keys(schema.columns.values()))
+    logs = [training_roles(sheet, schema, context) for sheet in tables["event"]]
+    _check_labels(logs, schema)
+    schema = schema.model_copy(update={"columns": logs[0].columns, "labelled": logs[0].labelled})
+    sides = {
+        owner: _side_table(tables[owner], owner, schema, chosen)
+        for owner, chosen in (("user", user_columns), ("item", item_columns))
+    }
+
+    with workspace(Path(folder) if folder else None, memory_limit) as space:
+        events, schema = stage(space, logs, schema)
+        if not events.rows:
+            cause = f"no row with --keep-if {keep_if!r}" if schema.filtered_rows else "no rows"
+            raise InputError(f"{logs[0].sheet.name} has {cause}. A log needs at least one event.")
+        kinds = {
+            "context": {
+                name: forced.get(key(name))
+                or infer_kind(name, sample_values(space, events.reader(value=f"context:{name}")))
+                for name in context
+            }
+        }
+        ignored = {"events": list(dict.fromkeys(name for roles in logs for name in roles.ignored))}
+        entities = {}
+        for owner, side in sides.items():
+            entities[owner] = found = number_entities(space, events, owner, side)
+            kinds[f"{owner}_attributes"] = used = _attribute_kinds(space, found, side, forced)
+            if side:
+                refuse_unmatched(owner, found, side)
+                ignored[f"{owner}s"] = side.ignored + [n for n in side.texts if n not in used]
+        if unused := forced.keys() - {key(name) for group in kinds.values() for name in group}:
+            raise InputError(
+                f"A kind is given for {listed(sorted(unused))}, which is neither a --context "
+                "column nor one in use from --users or --items. Check the name."
+            )
+        schema = schema.model_copy(update={**kinds, "ignored": ignored})
+        log = assemble(space, events, entities["user"], entities["item"], schema)
+    check_training_log(log)
+    return log
+
+
+def _options(**fields: object) -> Schema:
+    try:
+        schema = Schema.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
+    zone(schema.timezone)
+    return schema
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(map(feature_name, [names] if isinstance(names, str) else names)))
+
+
+def _forced_kinds(names: Mapping[Kind, Sequence[str]]) -> dict[str, Kind]:
+    forced: dict[str, Kind] = {}
+    for kind, group in names.items():
+        for name in _names(group):
+            if forced.setdefault(key(name), kind) != kind:
+                raise InputError(f"{name!r} is both --{forced[key(name)]} and --{kind}. Pick one.")
+    return forced
+
+
+def _check_labels(logs: Sequence[Roles], schema: Schema) -> None:
+    examples = {roles.labelled: roles.sheet.name for roles in logs}
+    if len(examples) > 1:
+        raise InputError(
+            f"{examples[True]} has a label and {examples[False]} has none. Add the column there, "
+            "or pass --no-label if every row is a click."
+        )
+    if False in examples and not schema.no_label:
+        refuse_hidden_label([roles for roles in logs if not roles.sheet.clicks_alone])
+
+
+def _side_table(
+    sheets: Sequence[Sheet], owner: str, schema: Schema, chosen: Sequence[str] | None
+) -> SideTable | None:
+    wanted = None if chosen is None else _names(chosen)
+    if not sheets:
+        if wanted:
+            raise InputError(f"--{owner}-columns chooses from a side table. Add --{owner}s FILE.")
+        return None
+    for name in wanted or ():
+        if name != "category" or not sheets[0].recognise("category"):
+            sheets[0].require(name, f"named by --{owner}-columns")
+    return read_side_table(sheets, owner, schema, wanted)
+
+
+def _attribute_kinds(
+    space: Workspace, entities: Entities, side: SideTable | None, forced: Mapping[str, Kind]
+) -> dict[str, Kind]:
+    """The kind of each attribute worth using, by name so that column order does not matter."""
+    kinds = {}
+    for name, texts in sorted(entities.texts.items()):
+        known = forced.get(key(name)) or (side.kinds.get(name) if side else None)
+        kind = known or infer_kind(name, sample_values(space, texts))
+        asked_for = key(name) in forced or (side and side.chosen)
+        if asked_for or _is_informative(name, kind, texts):
+            kinds[name] = kind
+    return kinds
+
+
+def _is_informative(name: str, kind: Kind, texts: pa.Array) -> bool:
+    return texts.null_count < len(texts) and not is_free_text(name, kind, texts)

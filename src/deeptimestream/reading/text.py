@@ -1,0 +1,66 @@
+"""Text files: decompression, decoding and lines of bounded length."""
+
+import bz2
+import gzip
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import charset_normalizer
+import pyarrow as pa
+
+from deeptimestream.errors import InputError
+from deeptimestream.reading.limits import MAX_LINE_BYTES
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: io.BufferedReader(pa.input_stream(path, compression="zstd")),
+}
+_SAMPLE_BYTES = 8 << 20
+
+
+def plain_name(path: Path) -> str:
+    """The file's name in lower case, without the ending of its compression."""
+    return (path.stem if path.suffix.lower() in _OPENERS else path.name).lower()
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    opener = _OPENERS.get(path.suffix.lower())
+    return opener(path) if opener else path.open("rb")
+
+
+def encoding_of(path: Path) -> str:
+    with open_bytes(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        for _ in range(1000):  # end on a whole character
+            if sample[-1:].isascii():
+                break
+            sample += file.read(2)
+    match = charset_normalizer.from_bytes(
+        sample,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        threshold=100,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return match.encoding
+
+
+def lines(path: Path, encoding: str) -> Iterator[str]:
+    with io.TextIOWrapper(open_bytes(path), encoding) as file:
+        while line := file.readline(MAX_LINE_BYTES + 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise too_long(path)
+            yield line.removeprefix("\ufeff").rstrip("\n")
+
+
+def too_long(path: Path) -> InputError:
+    return InputError(
+        f"{path} has a line longer than {MAX_LINE_BYTES >> 20} MiB, the limit. Put each row on "
+        "a line of its own, and check for a quote that is never closed."
+    )

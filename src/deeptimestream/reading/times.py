@@ -1,0 +1,182 @@
+"""Times in any usual spelling, as microseconds since 1970 UTC."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, tzinfo
+from decimal import Decimal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
+
+from deeptimestream.data.schema import DateOrder, Schema, TimeUnit
+from deeptimestream.errors import InputError
+from deeptimestream.reading import cells
+from deeptimestream.reading.columns import as_text, map_cells, required
+from deeptimestream.units import DAY, SECOND, YEAR
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EARLIEST, _LATEST = -70 * YEAR, 230 * YEAR  # outside these lie placeholders and wrong units
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "spreadsheet-days": 1000 * DAY}
+_UNITS: tuple[TimeUnit, ...] = ("s", "ms", "us", "ns")
+_UNIT_BOUNDS = (10**11, 10**14, 10**17)  # March 1973 in the next unit
+_SPREADSHEET_EPOCH = -25_569 * DAY
+
+_NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?([eE][-+]?\d{1,2})?")
+_GROUPED = re.compile(r"\d{1,3}([,.\s'])\d{3}(\1\d{3})+")
+_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?")
+_DAY_AND_MONTH = re.compile(r"(?:[A-Za-z]+,? )?(\d\d?)([/.-]) ?(\d\d?)\2 ?(\d{4}|\d\d)\b")
+_DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 2)
+_UNREADABLE = "is not a time. Use Unix time or ISO text such as 2027-01-31 21:00:00"
+
+
+class AmbiguousDateError(Exception):
+    """A date such as 01/02/2027 was met before the order of day and month was known."""
+
+
+def zone(name: str) -> tzinfo:
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InputError(
+            f"Unknown time zone {name!r}. Give --timezone a name such as Europe/Paris or UTC."
+        ) from None
+
+
+def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
+    """One time, read as the cells of the schema's files are."""
+    cell = cells.text(value) or ""
+    try:
+        return _moment(cell, schema)
+    except ValueError as error:
+        raise InputError(f"{cells.quoted(cell)} {error}.") from None
+    except AmbiguousDateError:
+        raise InputError(
+            f"{cell!r} could be day-first or month-first. Write it as year-month-day."
+        ) from None
+
+
+def read_times(column: pa.Array, schema: Schema) -> pa.Array:
+    """`parse_time` for a column. Whole numbers and ISO times never pass through Python."""
+    if not pa.types.is_temporal(column.type):
+        column = column if pa.types.is_integer(column.type) else as_text(column)
+    required(column)
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        times = _read_at_once(column, schema)
+        if times.min() > _EARLIEST and times.max() < _LATEST:
+            return pa.array(times)
+    return map_cells(as_text(column), lambda cell: _moment(cell, schema), pa.int64())
+
+
+def settle_date_order(texts: Iterable[pa.Array], where: str) -> DateOrder:
+    """The order shown by the first date that can be read only one way."""
+    example = None
+    for column in texts:
+        for cell in column.drop_null().unique().to_pylist():
+            if date := _DAY_AND_MONTH.match(cell):
+                if order := _evident_order(date):
+                    return order
+                example = example or (cell if date[1] != date[3] else None)
+    raise InputError(
+        f"{where}: dates such as {example!r} could be day-first or month-first. "
+        "Pass --date-order day-first or --date-order month-first."
+    )
+
+
+def _read_at_once(column: pa.Array, schema: Schema) -> np.ndarray:
+    if pa.types.is_string(column.type):
+        first = column[0].as_py()
+        if first.isdigit():
+            column = column.cast(pa.int64())
+        else:
+            offset = re.search(r"(Z|:\d\d(\.\d+)?[-+][\d:]+)$", first)
+            column = column.cast(pa.timestamp("ns", "UTC" if offset else None))
+    if pa.types.is_integer(column.type):
+        return _from_integers(column.cast(pa.int64()).to_numpy(), schema)
+    aware = getattr(column.type, "tz", None)
+    if not (aware or pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
+        raise pa.ArrowInvalid("not a moment")
+    column = column.cast(pa.timestamp("us", aware), safe=False)
+    if not aware and zone(schema.timezone) is not UTC:
+        column = pc.assume_timezone(column, schema.timezone, ambiguous="earliest")
+    return column.cast(pa.int64()).to_numpy()
+
+
+def _from_integers(numbers: np.ndarray, schema: Schema) -> np.ndarray:
+    low, high = int(numbers.min()), int(numbers.max())
+    unit = schema.time_unit or _unit_of(high)
+    scale = _NANOSECONDS[unit]
+    uniform = schema.time_unit or (_unit_of(low) == unit and not _COMPACT.fullmatch(str(high)))
+    if not uniform or unit == "spreadsheet-days" or max(high, -low) * scale >= 2**63:
+        raise pa.ArrowInvalid("not one Unix unit")
+    if not schema.time_unit and _COMPACT.fullmatch(str(high)):
+        raise pa.ArrowInvalid("dates without separators")
+    return numbers * scale // 1000
+
+
+def _unit_of(number: int | Decimal) -> TimeUnit:
+    return _UNITS[sum(abs(number) >= bound for bound in _UNIT_BOUNDS)]
+
+
+def _moment(cell: str, schema: Schema) -> int:
+    if _GROUPED.fullmatch(cell):
+        cell = re.sub(r"\D", "", cell)
+    if _NUMBER.fullmatch(cell) and (schema.time_unit or not _COMPACT.fullmatch(cell)):
+        time = _from_number(Decimal(cell.replace(",", ".")), schema)
+    else:
+        time = _from_calendar(_calendar(cell, schema.date_order), schema)
+    if not _EARLIEST < time < _LATEST:
+        raise ValueError("is not a time between 1900 and 2200. Correct it, or pass --time-unit")
+    return time
+
+
+def _from_number(number: Decimal, schema: Schema) -> int:
+    unit = schema.time_unit or _unit_of(number)
+    time = int(number * _NANOSECONDS[unit]) // 1000
+    if unit != "spreadsheet-days" or abs(number) > 10**6:
+        return time
+    local = _EPOCH + timedelta(seconds=round((time + _SPREADSHEET_EPOCH) / SECOND))
+    return _from_calendar(local.replace(tzinfo=None), schema)
+
+
+def _from_calendar(moment: datetime, schema: Schema) -> int:
+    aware = moment if moment.tzinfo else moment.replace(tzinfo=zone(schema.timezone))
+    return (aware - _EPOCH) // timedelta(microseconds=1)
+
+
+def _calendar(cell: str, order: DateOrder | None) -> datetime:
+    if date := _DAY_AND_MONTH.match(cell):
+        order = order or _evident_order(date)
+        if order is None and int(date[1]) != int(date[3]):
+            raise AmbiguousDateError
+        day, month = (date[1], date[3]) if order == "day-first" else (date[3], date[1])
+        if int(month) > 12:
+            raise ValueError(f"is not a {order} date. Write all dates one way, or see --date-order")
+        year = date[4] if len(date[4]) == 4 else datetime.strptime(date[4], "%y").year
+        cell = f"{year}-{month:0>2}-{day:0>2}{cell[date.end() :]}"
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell)
+    # dateutil reads GMT+2 as POSIX does, and makes up whatever part of a date is missing.
+    cell = re.sub(r"(UTC|GMT) ?(?=[-+]\d)", "", cell)
+    try:
+        one, other = (parser.parse(cell[:100], default, tzinfos=_offset) for default in _DEFAULTS)
+    except (ValueError, OverflowError):
+        raise ValueError(_UNREADABLE) from None
+    if one != other:
+        raise ValueError(_UNREADABLE)
+    return one
+
+
+def _offset(name: str | None, seconds: int | None) -> int | None:
+    if name and seconds is None:
+        raise ValueError  # CST and IST each name several zones
+    return seconds
+
+
+def _evident_order(date: re.Match[str]) -> DateOrder | None:
+    if int(date[1]) > 12 or (date[2] == "." and int(date[3]) <= 12):
+        return "day-first"
+    return "month-first" if int(date[3]) > 12 else None

@@ -1,0 +1,132 @@
+"""Where the work is done: in memory, or in a folder for logs that do not fit there."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from deeptimestream.errors import InputError
+from deeptimestream.reading.sheet import BATCH_ROWS
+
+
+@dataclass(frozen=True)
+class Spool:
+    """Batches written once, and read back a few columns at a time."""
+
+    open: Callable[[], pa.NativeFile]
+    schema: pa.Schema
+    rows: int
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        options = pa.ipc.IpcReadOptions(included_fields=list(map(self.schema.names.index, columns)))
+        with self.open() as file:
+            reader = pa.ipc.open_file(file, options=options)
+            for index in range(reader.num_record_batches):
+                yield reader.get_batch(index)
+
+    def column(self, name: str) -> Iterator[pa.Array]:
+        return (batch.column(0) for batch in self.batches([name]))
+
+    def reader(self, **columns: str) -> pa.RecordBatchReader:
+        """The columns under new names, beside each row's number, for DuckDB to scan once."""
+        fields = [(alias, self.schema.field(name).type) for alias, name in columns.items()]
+
+        def numbered() -> Iterator[pa.RecordBatch]:
+            start = 0
+            for batch in self.batches(list(columns.values())):
+                arrays = {alias: batch[name] for alias, name in columns.items()}
+                yield pa.record_batch({**arrays, "row": np.arange(start, start + len(batch))})
+                start += len(batch)
+
+        schema = pa.schema([*fields, ("row", pa.int64())])
+        return pa.RecordBatchReader.from_batches(schema, numbered())
+
+
+@dataclass(frozen=True)
+class Workspace:
+    db: duckdb.DuckDBPyConnection
+    folder: Path | None  # for what outlives the reading
+    scratch: Path
+
+    def spool(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Spool:
+        path = str(self.scratch / f"{name}.arrow")
+        sink = pa.OSFile(path, "wb") if self.folder else pa.BufferOutputStream()
+        rows = _write(sink, schema, batches)
+        if self.folder:
+            sink.close()
+            return Spool(lambda: pa.OSFile(path), schema, rows)
+        buffer = sink.getvalue()
+        return Spool(lambda: pa.BufferReader(buffer), schema, rows)
+
+    def array(self, name: str, dtype: DTypeLike, rows: int) -> np.ndarray:
+        if self.folder is None:
+            return np.empty(rows, dtype)
+        return np.lib.format.open_memmap(self._fresh(f"{name}.npy"), "w+", dtype, (rows,))
+
+    def table(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+        if self.folder is None:
+            return pa.Table.from_batches(batches, schema)
+        path = str(self._fresh(f"{name}.arrow"))
+        with pa.OSFile(path, "wb") as sink:
+            _write(sink, schema, batches)
+        return pa.ipc.open_file(pa.memory_map(path)).read_all()
+
+    def query(self, sql: str, **tables: object) -> Iterator[pa.RecordBatch]:
+        """Run the product's own SQL. Users' names and values reach it only inside `tables`."""
+        for name, table in tables.items():
+            self.db.register(name, table)
+        yield from self.db.sql(sql).to_arrow_reader(BATCH_ROWS)
+        for name in tables:
+            self.db.unregister(name)
+
+    def _fresh(self, name: str) -> Path:
+        """Unlinking first keeps a log that still maps the old file whole."""
+        assert self.folder
+        (self.folder / name).unlink(missing_ok=True)
+        return self.folder / name
+
+
+@contextmanager
+def workspace(folder: Path | None = None, memory_limit: str | None = None) -> Iterator[Workspace]:
+    try:
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".reading-", dir=folder))
+    except OSError as error:
+        raise InputError(f"Cannot work in {folder}: {error}. Choose another folder.") from None
+    config = {"temp_directory": str(scratch / "spill"), "preserve_insertion_order": False}
+    try:
+        with duckdb.connect(config=config) as db:  # type: ignore[arg-type]
+            db.execute("SET enable_progress_bar = false")
+            if memory_limit:
+                _limit(db, memory_limit)
+            yield Workspace(db, folder, scratch)
+    except duckdb.OutOfMemoryException:
+        raise InputError("Reading the log ran out of memory. Raise --memory-limit.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _limit(db: duckdb.DuckDBPyConnection, memory_limit: str) -> None:
+    try:
+        db.execute("SET memory_limit = ?", [memory_limit])
+    except duckdb.Error:
+        raise InputError(
+            f"Cannot read --memory-limit {memory_limit!r}. Give a size such as 2GB or 512MiB."
+        ) from None
+
+
+def _write(sink: pa.NativeFile, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+    rows = 0
+    with pa.ipc.new_file(sink, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+            rows += len(batch)
+    return rows

@@ -1,0 +1,66 @@
+"""Writing tables for people and programs, in a form that the reader reads back the same."""
+
+import os
+import uuid
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from deeptimestream.errors import InputError
+from deeptimestream.reading.columns import as_text
+
+# An apostrophe keeps a spreadsheet from running a cell. Text that already looks guarded gets
+# one more, so that taking one off is always right.
+_FORMULA = r"'*[=+\-@\t\r]"
+_NEGATIVE_NUMBER = r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"
+
+
+def write_table(table: pa.Table, path: str | os.PathLike[str]) -> None:
+    """Write CSV or Parquet, by the ending. The file appears whole or not at all."""
+    path = Path(path)
+    name = path.name.lower()
+    if not name.endswith((".csv", ".csv.gz", ".tsv", ".tsv.gz", ".parquet")):
+        raise InputError(f"Cannot tell the format of {path}. End its name in .csv or .parquet.")
+    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix.lower()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if name.endswith(".parquet"):
+                pq.write_table(table, draft)
+            else:
+                _write_csv(table, draft, "\t" if ".tsv" in name[-7:] else ",")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _write_csv(table: pa.Table, path: Path, delimiter: str) -> None:
+    header = _guard(pa.array(table.column_names, pa.string())).to_pylist()
+    columns = [
+        pa.chunked_array(map(_guard, column.chunks), pa.string()) if _is_text(column) else column
+        for column in table.columns
+    ]
+    with pa.output_stream(path) as file:
+        options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+        pyarrow.csv.write_csv(pa.table(columns, header), file, options)
+
+
+def _is_text(column: pa.ChunkedArray) -> bool:
+    return not (pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type))
+
+
+def _guard(column: pa.Array) -> pa.Array:
+    column = as_text(column) if pa.types.is_nested(column.type) else column.cast(pa.string())
+    guarded = pc.replace_substring_regex(column, f"^({_FORMULA})", r"'\1")
+    return pc.if_else(pc.match_substring_regex(column, _NEGATIVE_NUMBER), column, guarded)
+
+
+def unguard(column: pa.Array) -> pa.Array:
+    if not pc.starts_with(column, "'").true_count:
+        return column
+    return pc.replace_substring_regex(column, f"^'({_FORMULA})", r"\1")
