@@ -9,11 +9,12 @@ from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import assemble, number_entities
 from deeptimestream.reading.columns import as_labels, as_text
+from deeptimestream.reading.memory import table_sheet
 from deeptimestream.reading.names import key, known_keys
 from deeptimestream.reading.roles import later_roles
 from deeptimestream.reading.sheet import Sheet
 from deeptimestream.reading.side_tables import SideTable, read_side_table
-from deeptimestream.reading.sources import Source, open_sheets, open_tables, table_sheet
+from deeptimestream.reading.sources import Source, open_sheets, open_tables
 from deeptimestream.reading.staging import stage
 from deeptimestream.reading.workspace import workspace
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 from pydantic_core import from_json
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineWorkbook
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import cells, text
 from deeptimestream.reading.header import column_names, find_header
 from deeptimestream.reading.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
-from deeptimestream.reading.sheet import Sheet, unreadable
+from deeptimestream.reading.sheet import Sheet
 
 Record = Mapping[str, Any]
 _BATCH_RECORDS = 1 << 15
@@ -32,7 +32,7 @@ def record_sheet(
 
 
 def json_records(path: Path, parse: Callable[[str], Any] = from_json) -> Iterator[Record]:
-    for number, line in enumerate(text.lines(path, text.encoding_of(path)), 1):
+    for number, line in enumerate(text.lines(path), 1):
         if not line.strip():
             continue
         try:
@@ -48,11 +48,8 @@ def json_records(path: Path, parse: Callable[[str], Any] = from_json) -> Iterato
 
 
 def spreadsheet_sheet(path: Path, known: Collection[str]) -> Sheet:
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            tabs = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
-    except CalamineError as error:
-        raise unreadable(str(path), error) from None
+    with CalamineWorkbook.from_path(path) as book:
+        tabs = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
     filled = {name: rows for name, rows in tabs.items() if rows}
     if len(filled) > 1:
         raise InputError(

@@ -1,11 +1,15 @@
 """A table from anywhere, as a header and a stream of Arrow batches."""
 
+import lzma
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pyarrow as pa
+from python_calamine import CalamineError
 
 from deeptimestream.data.schema import Kind
 from deeptimestream.errors import InputError
@@ -15,6 +19,15 @@ from deeptimestream.reading.names import key, spellings
 
 BATCH_ROWS = 1 << 18
 T = TypeVar("T")
+_DAMAGE = (
+    pa.ArrowException,
+    CalamineError,
+    OSError,
+    EOFError,
+    UnicodeError,
+    zlib.error,
+    lzma.LZMAError,
+)
 
 
 @dataclass(frozen=True)
@@ -64,13 +77,11 @@ class Sheet:
 
     def batches(self, columns: Sequence[str]) -> Iterator["Rows"]:
         start = 1
-        try:
+        with reporting_damage(self.name):
             for batch in self.scan(list(dict.fromkeys(columns))):
                 if len(batch):
                     yield Rows(self.name, batch, range(start, start + len(batch)))
                 start += len(batch)
-        except (pa.ArrowException, OSError, EOFError, UnicodeError) as error:
-            raise unreadable(self.name, error) from None
 
 
 @dataclass(frozen=True)
@@ -83,12 +94,11 @@ class Rows:
 
     def read(self, column: str, convert: Callable[[pa.Array], T]) -> T:
         try:
-            return convert(self.batch[column])
+            with reporting_damage(f"Column {column!r} of {self.source}"):
+                return convert(self.batch[column])
         except BadCellError as error:
             row = self.numbers[error.row]
             raise InputError(f"{self.source}, row {row:,}, column {column!r}: {error}.") from None
-        except pa.ArrowException as error:
-            raise unreadable(f"Column {column!r} of {self.source}", error) from None
 
     def filter(self, keep: pa.Array) -> "Rows":
         numbers = keep.to_numpy(zero_copy_only=False).nonzero()[0] + self.numbers[0]
@@ -100,9 +110,13 @@ def listed(names: Sequence[str]) -> str:
     return shown + (", ..." if len(names) > 30 else "")
 
 
-def unreadable(name: str, error: Exception) -> InputError:
-    cause = str(error).partition("\n")[0][:200]
-    return InputError(
-        f"{name} cannot be read: {cause}. Check that it is whole, that its ending matches its "
-        "format, and that any text is UTF-8."
-    )
+@contextmanager
+def reporting_damage(name: object) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
+        raise InputError(
+            f"{name} cannot be read: {cause}. Check that it is whole, that its ending matches its "
+            "format, and that any text is UTF-8."
+        ) from None

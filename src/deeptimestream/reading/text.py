@@ -51,8 +51,8 @@ def encoding_of(path: Path) -> str:
     return match.encoding
 
 
-def lines(path: Path, encoding: str) -> Iterator[str]:
-    with io.TextIOWrapper(open_bytes(path), encoding) as file:
+def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    with io.TextIOWrapper(open_bytes(path), encoding or encoding_of(path)) as file:
         while line := file.readline(MAX_LINE_BYTES + 1):
             if len(line) > MAX_LINE_BYTES:
                 raise too_long(path)

@@ -1,0 +1,134 @@
+"""The options that every command reading a log shares, and `dts inspect` and `dts datasets`."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from deeptimestream.data.log import EventLog
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def _option(name: str, kind: Any, metavar: str | None, text: str, default: Any = None) -> Parameter:
+    flag = "--" + name.replace("_", "-")
+    option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Reading the log")
+    annotation = Annotated[kind, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+_Names = list[str] | None  # repeated, or separated by commas
+_EVENTS = Parameter(
+    "events",
+    Parameter.POSITIONAL_OR_KEYWORD,
+    annotation=Annotated[
+        list[Path], typer.Argument(help="Event files, or a folder of them or of a public data set.")
+    ],
+)
+_OPTIONS = (
+    _option("items", Path | None, "FILE", "Table of item attributes."),
+    _option("users", Path | None, "FILE", "Table of user attributes."),
+    _option("context", _Names, "COLUMNS", "Event columns that are known before the click."),
+    _option("user_col", str | None, "COLUMN", "The user id, if it is not recognised."),
+    _option("item_col", str | None, "COLUMN", "The item id, if it is not recognised."),
+    _option("time_col", str | None, "COLUMN", "The time, if it is not recognised."),
+    _option("label_col", str | None, "COLUMN", "The 0/1 label, if it is not recognised."),
+    _option("no_label", bool, None, "Every row is a click.", default=False),
+    _option("click_if", str | None, "TEST", "Make the label, as in 'rating >= 4'."),
+    _option("keep_if", str | None, "TEST", "Filter rows, as in 'event in (view, click)'."),
+    _option("timezone", str, "ZONE", "Zone of times that have no offset.", default="UTC"),
+    _option(
+        "date_order", Literal["day-first", "month-first"] | None, None, "How to read 01/02/2027."
+    ),
+    _option(
+        "time_unit",
+        Literal["s", "ms", "us", "ns", "spreadsheet-days"] | None,
+        "UNIT",
+        "Of times that are numbers: s, ms, us, ns or spreadsheet-days. Told from their size.",
+    ),
+    _option("decimal", Literal["point", "comma"] | None, None, "The decimal mark, to read 1,234."),
+    _option("item_columns", _Names, "COLUMNS", "Use only these columns of --items."),
+    _option("user_columns", _Names, "COLUMNS", "Use only these columns of --users."),
+    _option("categorical", _Names, "COLUMNS", "Features to read as categories."),
+    _option("numeric", _Names, "COLUMNS", "Features to read as numbers."),
+    _option("multi", _Names, "COLUMNS", "Features with several values in a cell."),
+    _option("memory_limit", str | None, "SIZE", "Join on disk past this size, as in 2GB."),
+)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the log that the command line names. Keywords, such as `folder`, are passed on."""
+
+    events: list[Path]
+    options: dict[str, Any]  # those that the user gave, as keywords of `read_events`
+
+    def __call__(self, **more: Any) -> "EventLog":
+        from deeptimestream.reading import read_events
+
+        return read_events(self.events, **(self.options | more))
+
+
+def reads_events(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's parameter `read: Reader` by EVENTS and the options for reading."""
+
+    @functools.wraps(command)
+    def wrapper(events: list[Path], **arguments: Any) -> None:
+        given = {
+            option.name: _split(value) if isinstance(value, list) else value
+            for option in _OPTIONS
+            if (value := arguments.pop(option.name)) != option.default
+        }
+        command(read=Reader(events, given), **arguments)
+
+    own = signature(command).parameters.values()
+    kept = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own if each.name != "read"]
+    parameters = [_EVENTS, *kept, *_OPTIONS]
+    wrapper.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def format_lines(lines: Iterable[tuple[str, str]]) -> str:
+    """Headings and their texts, in two columns."""
+    return "\n".join(f"{heading:<18} {text}" for heading, text in lines)
+
+
+@reads_events
+def inspect(read: Reader, as_json: JsonFlag = False) -> None:
+    """Show what is understood of a log: its columns, counts and times."""
+    from deeptimestream.reading import describe
+
+    description = describe(read(), memory_limit=read.options.get("memory_limit"))
+    print(description.model_dump_json(indent=2) if as_json else format_lines(description.lines()))
+
+
+def datasets(
+    name: Annotated[str | None, typer.Argument(help="The data set to download.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Its folder, in place of the cache.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the public data sets, or download one and print its folder."""
+    from dataclasses import asdict
+
+    from deeptimestream.reading.datasets import DATASETS, download
+
+    if name:
+        folder = download(name, out)
+        print(json.dumps({"name": name, "folder": str(folder)}) if as_json else folder)
+    elif as_json:
+        print(json.dumps([{"name": n, **asdict(each)} for n, each in DATASETS.items()], indent=2))
+    else:
+        for each, dataset in DATASETS.items():
+            by_hand = f"\n{'':<25}{dataset.by_hand}" if dataset.by_hand else ""
+            print(f"{each:<25}{dataset.summary} ({dataset.terms}){by_hand}")
+
+
+def _split(values: list[str]) -> list[str]:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]

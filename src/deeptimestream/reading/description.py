@@ -1,0 +1,134 @@
+"""What was understood of a log, for people and for programs."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.schema import Kind, Schema
+from deeptimestream.reading.sheet import BATCH_ROWS
+from deeptimestream.reading.times import zone
+from deeptimestream.reading.workspace import workspace
+from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
+
+_STEPS = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
+_DISTINCT = "SELECT count(*) FROM (SELECT DISTINCT * FROM events)"
+
+
+class Histories(BaseModel):
+    """Clicks for each user who has any event."""
+
+    mean: float
+    median: float
+    p90: float
+    max: int
+
+
+class Details(BaseModel):
+    resolution: str  # the largest unit of which every gap is a whole number
+    ties: int  # events at the same time as an earlier row of their user
+    duplicates: int  # events that repeat an earlier row's user, item and time
+    histories: Histories
+
+
+class Description(BaseModel):
+    events: int
+    users: int  # with events
+    items: int
+    clicks: int
+    click_rate: float | None  # None in a log of clicks alone
+    start: datetime
+    end: datetime
+    understood: Schema
+    details: Details | None  # None in the short form
+
+    def lines(self) -> list[tuple[str, str]]:
+        """A heading and a line of text for each fact."""
+        return [(heading, line) for heading, line in self._lines() if line]
+
+    def _lines(self) -> Iterator[tuple[str, str | None]]:
+        schema = self.understood
+        yield "Events", f"{self.events:,}, of {self.users:,} users and {self.items:,} items"
+        if self.click_rate is None:
+            yield "Clicks", "every row; negatives are sampled"
+        else:
+            rule = f", where {schema.click_if}" if schema.click_if else ""
+            yield "Clicks", f"{self.clicks:,} ({self.click_rate:.1%}){rule}"
+        if schema.keep_if:
+            yield "Left out", f"{schema.filtered_rows:,} rows that fail {schema.keep_if}"
+        yield "Span", f"{self.start:%Y-%m-%d %H:%M} to {self.end:%Y-%m-%d %H:%M} {schema.timezone}"
+        yield "Dates", schema.date_order
+        yield "Columns", ", ".join(f"{role} = {name}" for role, name in schema.columns.items())
+        yield "Context", _by_kind(schema.context)
+        yield "User features", _by_kind(schema.user_attributes)
+        yield "Item features", _by_kind(schema.item_attributes)
+        for table, names in schema.ignored.items():
+            yield f"Ignored in {table}", ", ".join(names)
+        if details := self.details:
+            lengths = details.histories
+            yield "Resolution", f"one {details.resolution}"
+            yield "Ties", f"{details.ties:,} events share a time with another row of their user"
+            yield "Duplicates", f"{details.duplicates:,} repeat a user, item and time; all are kept"
+            typical = f"mean {lengths.mean:.1f}, median {lengths.median:g}"
+            yield "Clicks a user", f"{typical}, 90% up to {lengths.p90:g}, most {lengths.max:,}"
+
+
+def describe(log: EventLog, *, short: bool = False, memory_limit: str | None = None) -> Description:
+    """The short form leaves out the details, which have to group the whole log."""
+    clicks = len(log) if log.label is None else int(np.count_nonzero(log.label))
+    active = _present(log.user, len(log.user_ids))
+    return Description(
+        events=len(log),
+        users=int(active.sum()),
+        items=int(_present(log.item, len(log.item_ids)).sum()),
+        clicks=clicks,
+        click_rate=None if log.label is None else clicks / len(log),
+        start=_datetime(log.time.min(), log.schema),
+        end=_datetime(log.time.max(), log.schema),
+        understood=log.schema,
+        details=None if short else _details(log, active, memory_limit),
+    )
+
+
+def _details(log: EventLog, active: np.ndarray, memory_limit: str | None) -> Details:
+    clicks = np.zeros(len(log.user_ids), np.int64)
+    step = 0
+    for start in range(0, len(log), BATCH_ROWS):
+        rows = slice(start, start + BATCH_ROWS)
+        np.add.at(clicks, log.user[rows], 1 if log.label is None else log.label[rows].astype(int))
+        step = np.gcd.reduce(log.time[rows] - log.time[0], initial=step)
+    events = pa.table({"user": log.user, "time": log.time, "item": log.item})
+    with workspace(memory_limit=memory_limit) as space:
+        ties, duplicates = (
+            len(log) - sum(batch[0][0].as_py() for batch in space.query(_DISTINCT, events=columns))
+            for columns in (events.drop_columns("item"), events)
+        )
+    clicks = clicks[active]
+    median, p90 = np.quantile(clicks, [0.5, 0.9], method="inverted_cdf")
+    return Details(
+        resolution=next((name for name, size in _STEPS.items() if step % size == 0), "microsecond"),
+        ties=ties,
+        duplicates=duplicates,
+        histories=Histories(mean=clicks.mean(), median=median, p90=p90, max=int(clicks.max())),
+    )
+
+
+def _present(codes: np.ndarray, size: int) -> np.ndarray:
+    present = np.zeros(size, bool)
+    present[codes] = True
+    return present
+
+
+def _datetime(time: int, schema: Schema) -> datetime:
+    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=int(time))
+    return moment.astimezone(zone(schema.timezone))
+
+
+def _by_kind(kinds: Mapping[str, Kind]) -> str:
+    return "; ".join(
+        f"{kind}: {', '.join(name for name in kinds if kinds[name] == kind)}"
+        for kind in sorted(set(kinds.values()))
+    )

@@ -1,0 +1,43 @@
+"""Tables in memory: pandas, Polars, Arrow, dicts of columns and lists of dicts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from deeptimestream.errors import InputError
+from deeptimestream.reading import cells
+from deeptimestream.reading.records import record_sheet
+from deeptimestream.reading.sheet import BATCH_ROWS, Sheet
+
+
+def memory_sheet(source: Any, name: str) -> Sheet:
+    if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
+        return record_sheet(name, lambda: source)
+    if hasattr(source, "reset_index") and any(source.index.names):  # pandas, keyed by its index
+        source = source.reset_index(drop=set(source.index.names) <= set(source.columns))
+    try:
+        if hasattr(source, "items"):  # a dict or pandas, whose columns may mix types
+            pairs = [(str(header), _array(column)) for header, column in source.items()]
+            table = pa.table([array for _, array in pairs], [header for header, _ in pairs])
+        else:
+            table = pa.table(source)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {name} from this {type(source).__name__}: {error}. Pass paths, a pandas, "
+            "Polars or Arrow table, a dict of equally long columns or a list of dicts."
+        ) from None
+    return table_sheet(name, table)
+
+
+def table_sheet(name: str, table: pa.Table) -> Sheet:
+    return Sheet(name, table.column_names, lambda _: iter(table.to_batches(BATCH_ROWS)))
+
+
+def _array(column: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return pa.array(map(cells.text, column), pa.string())

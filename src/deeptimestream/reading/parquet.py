@@ -1,0 +1,35 @@
+"""Parquet files, alone or as parts of a partitioned folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from deeptimestream.reading.sheet import BATCH_ROWS, Sheet
+
+
+def partition_values(path: Path) -> dict[str, str | None]:
+    """The columns that Spark and Hive keep in folder names, as in `day=2027-01-02/`."""
+    pairs = (part.split("=", 1) for part in path.parent.parts if "=" in part)
+    return {
+        unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for name, value in pairs
+    }
+
+
+def parquet_sheet(path: Path, partition: Mapping[str, str | None]) -> Sheet:
+    stored = pq.read_schema(path).names
+    constants = {name: value for name, value in partition.items() if name not in stored}
+
+    def scan(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # Spark's INT96 times overflow as nanoseconds.
+        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us", pre_buffer=False) as file:
+            for batch in file.iter_batches(BATCH_ROWS, columns=[c for c in wanted if c in stored]):
+                for name, value in constants.items():
+                    repeated = pa.repeat(pa.scalar(value, pa.string()), len(batch))
+                    batch = batch.append_column(name, repeated)
+                yield batch
+
+    return Sheet(str(path), [*stored, *constants], scan)
