@@ -68,7 +68,7 @@ def refuse_unmatched(owner: str, entities: Entities, side: SideTable) -> None:
         example = entities.ids[entities.codes[0]]
         raise InputError(
             f"No id in {side.name} matches the events: it has {cells.quoted(side.ids[0])} where "
-            f"they have {cells.quoted(example)}. Ids are text, so 007, 7 and 7.0 differ. "
+            f"they have {cells.quoted(example)}. Ids are text, so 007 and 7 differ. "
             f"Check --{owner}s and --{owner}-col."
         )
 

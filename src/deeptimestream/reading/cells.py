@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +34,7 @@ def text(value: object) -> str | None:
     """A Python value as a text file would hold it, or None if it is missing."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
-    if value is None or value != value:
+    if value is None or (value != value) is not False:  # NaN, NaT and pandas.NA
         return None
     if isinstance(value, bool):
         return "true" if value else "false"
@@ -47,7 +48,7 @@ def text(value: object) -> str | None:
 def category(cell: str) -> str:
     if whole := _WHOLE.fullmatch(cell):
         return whole[1] or whole[2]
-    return cell.lower() if cell.lower() in ("true", "false") else cell
+    return cell.lower() if cell.lower() in ("true", "false") else normalize("NFC", cell)
 
 
 def label(cell: str) -> int:

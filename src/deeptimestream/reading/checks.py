@@ -12,7 +12,7 @@ _SAMPLE_EVENTS = 500_000
 
 
 def check_training_log(log: EventLog) -> None:
-    _refuse_spreadsheet_days(log)
+    refuse_spreadsheet_days(log)
     if log.label is None:
         for name in log.schema.context:
             if name in log.schema.item_attributes or _follows_the_item(log, name):
@@ -28,12 +28,13 @@ def check_training_log(log: EventLog) -> None:
         )
 
 
-def _refuse_spreadsheet_days(log: EventLog) -> None:
-    in_range = log.time.min() > 32_000 * SECOND and log.time.max() < 55_000 * SECOND
-    if in_range and log.schema.time_unit is None:
+def refuse_spreadsheet_days(log: EventLog) -> None:
+    if log.schema.time_unit or not len(log):
+        return
+    if log.time.min() > 32_000 * SECOND and log.time.max() < 55_000 * SECOND:  # 1987 to 2050
         raise InputError(
             f"Times such as {log.time[0] / SECOND:g} could be a spreadsheet's day numbers or "
-            "seconds. Pass --time-unit spreadsheet-days or --time-unit s."
+            "seconds. Save them as dates, or train with --time-unit spreadsheet-days or s."
         )
 
 

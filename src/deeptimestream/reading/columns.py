@@ -34,6 +34,8 @@ def as_text(column: pa.Array) -> pa.Array:
 
 def as_ids(column: pa.Array) -> pa.Array:
     ids = required(as_text(column))
+    if ids[0].as_py().endswith(".0") and not pc.match_substring_regex(ids, r"^\d+\.0$").false_count:
+        return pc.utf8_slice_codeunits(ids, 0, -2)  # integers, saved by way of floats
     # 1.23457E+15 is what a spreadsheet or a float makes of many different ids.
     if pc.match_substring(ids, "+").true_count:
         rounded = pc.match_substring_regex(ids, r"^\d([.,]\d+)?[eE]\+\d+$")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,6 +28,7 @@ from deeptimestream.reading.sources import Source, open_tables
 from deeptimestream.reading.staging import stage
 from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import Workspace, workspace
+from deeptimestream.units import DAY, YEAR
 
 
 def read_events(
@@ -112,6 +114,10 @@ def read_events(
         schema = schema.model_copy(update={**kinds, "ignored": ignored})
         log = assemble(space, events, entities["user"], entities["item"], schema)
     check_training_log(log)
+    if (
+        time_unit is None and log.time.min() < DAY and log.time.max() < 3 * YEAR
+    ):  # a clock that starts near zero
+        log = replace(log, schema=log.schema.model_copy(update={"time_unit": "s"}))
     return log
 
 

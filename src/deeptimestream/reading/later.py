@@ -8,6 +8,7 @@ from deeptimestream.data.log import EventLog
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import assemble, number_entities
+from deeptimestream.reading.checks import refuse_spreadsheet_days
 from deeptimestream.reading.columns import as_labels, as_text
 from deeptimestream.reading.memory import table_sheet
 from deeptimestream.reading.names import key, known_keys
@@ -50,7 +51,9 @@ def _read(
         events, schema = stage(space, logs, schema)
         numbered_users = number_entities(space, events, "user", users)
         numbered_items = number_entities(space, events, "item", items)
-        return assemble(space, events, numbered_users, numbered_items, schema)
+        log = assemble(space, events, numbered_users, numbered_items, schema)
+    refuse_spreadsheet_days(log)
+    return log
 
 
 def _refuse_labels(sheets: Sequence[Sheet], schema: Schema) -> None:

@@ -22,7 +22,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST, _LATEST = -70 * YEAR, 230 * YEAR  # outside these lie placeholders and wrong units
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "spreadsheet-days": 1000 * DAY}
 _UNITS: tuple[TimeUnit, ...] = ("s", "ms", "us", "ns")
-_UNIT_BOUNDS = (10**11, 10**14, 10**17)  # March 1973 in the next unit
+_UNIT_BOUNDS: tuple[int, ...] = (10**11, 10**14, 10**17)  # March 1973 in the next unit
 _SPREADSHEET_EPOCH = -25_569 * DAY
 
 _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?([eE][-+]?\d{1,2})?")
@@ -60,13 +60,15 @@ def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
 
 
 def read_times(column: pa.Array, schema: Schema) -> pa.Array:
-    """`parse_time` for a column. Whole numbers and ISO times never pass through Python."""
-    if not pa.types.is_temporal(column.type):
-        column = column if pa.types.is_integer(column.type) else as_text(column)
+    """`parse_time` for a column. Unix and ISO times never pass through Python."""
+    if not (pa.types.is_temporal(column.type) or pa.types.is_integer(column.type)):
+        column = as_text(column)
     required(column)
+    if schema.time_unit is None and _counts_seconds_from_zero(column):
+        schema = schema.model_copy(update={"time_unit": "s"})
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         times = _read_at_once(column, schema)
-        if times.min() > _EARLIEST and times.max() < _LATEST:
+        if times is not None and times.min() > _EARLIEST and times.max() < _LATEST:
             return pa.array(times)
     return map_cells(as_text(column), lambda cell: _moment(cell, schema), pa.int64())
 
@@ -86,39 +88,49 @@ def settle_date_order(texts: Iterable[pa.Array], where: str) -> DateOrder:
     )
 
 
-def _read_at_once(column: pa.Array, schema: Schema) -> np.ndarray:
+def _counts_seconds_from_zero(column: pa.Array) -> bool:
+    """Such a clock passes through numbers like 20270131, which are then not dates."""
+
+    def all_match(part: pa.Array, pattern: str) -> bool:
+        return not pc.match_substring_regex(as_text(part), f"^{pattern}$").false_count
+
+    small = r"\d{1,8}([.,]\d+)?"
+    is_small = all_match(column[:1], small) and all_match(column, small)
+    return is_small and not all_match(column, _COMPACT.pattern)
+
+
+def _read_at_once(column: pa.Array, schema: Schema) -> np.ndarray | None:
+    """The times, if the column is all of one common form."""
     if pa.types.is_string(column.type):
         first = column[0].as_py()
-        if first.isdigit():
-            column = column.cast(pa.int64())
-        else:
-            offset = re.search(r"(Z|:\d\d(\.\d+)?[-+][\d:]+)$", first)
-            column = column.cast(pa.timestamp("ns", "UTC" if offset else None))
+        if re.fullmatch(r"\d{9,10}\.\d+", first) and schema.time_unit in (None, "s"):
+            nanoseconds = pc.multiply(column.cast(pa.decimal128(19, 9)), Decimal(10**9))
+            return nanoseconds.cast(pa.int64()).to_numpy() // 1000
+        offset = re.search(r"(Z|:\d\d(\.\d+)?[-+][\d:]+)$", first)
+        iso = pa.timestamp("ns", "UTC" if offset else None)
+        column = column.cast(pa.int64() if first.isdigit() else iso)
     if pa.types.is_integer(column.type):
-        return _from_integers(column.cast(pa.int64()).to_numpy(), schema)
-    aware = getattr(column.type, "tz", None)
-    if not (aware or pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
-        raise pa.ArrowInvalid("not a moment")
-    column = column.cast(pa.timestamp("us", aware), safe=False)
-    if not aware and zone(schema.timezone) is not UTC:
+        return _from_integers(column.cast(pa.int64()).to_numpy(), schema.time_unit)
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("us"))
+    if not pa.types.is_timestamp(column.type):
+        return None
+    if column.type.tz is None and zone(schema.timezone) is not UTC:
         column = pc.assume_timezone(column, schema.timezone, ambiguous="earliest")
-    return column.cast(pa.int64()).to_numpy()
+    return _from_integers(column.cast(pa.int64()).to_numpy(), column.type.unit)
 
 
-def _from_integers(numbers: np.ndarray, schema: Schema) -> np.ndarray:
+def _from_integers(numbers: np.ndarray, unit: TimeUnit | None) -> np.ndarray | None:
     low, high = int(numbers.min()), int(numbers.max())
-    unit = schema.time_unit or _unit_of(high)
-    scale = _NANOSECONDS[unit]
-    uniform = schema.time_unit or (_unit_of(low) == unit and not _COMPACT.fullmatch(str(high)))
-    if not uniform or unit == "spreadsheet-days" or max(high, -low) * scale >= 2**63:
-        raise pa.ArrowInvalid("not one Unix unit")
-    if not schema.time_unit and _COMPACT.fullmatch(str(high)):
-        raise pa.ArrowInvalid("dates without separators")
-    return numbers * scale // 1000
+    if unit is None and _unit_of(low) == _unit_of(high) and not _COMPACT.fullmatch(str(high)):
+        unit = _unit_of(high)
+    if unit is None or unit not in _UNITS or max(high, -low) * _NANOSECONDS[unit] >= 2**63:
+        return None
+    return numbers * _NANOSECONDS[unit] // 1000
 
 
 def _unit_of(number: int | Decimal) -> TimeUnit:
-    return _UNITS[sum(abs(number) >= bound for bound in _UNIT_BOUNDS)]
+    return _UNITS[sum(abs(int(number)) >= bound for bound in _UNIT_BOUNDS)]
 
 
 def _moment(cell: str, schema: Schema) -> int:
@@ -162,7 +174,7 @@ def _calendar(cell: str, order: DateOrder | None) -> datetime:
     # dateutil reads GMT+2 as POSIX does, and makes up whatever part of a date is missing.
     cell = re.sub(r"(UTC|GMT) ?(?=[-+]\d)", "", cell)
     try:
-        one, other = (parser.parse(cell[:100], default, tzinfos=_offset) for default in _DEFAULTS)
+        one, other = (parser.parse(cell[:100], default=day, tzinfos=_offset) for day in _DEFAULTS)
     except (ValueError, OverflowError):
         raise ValueError(_UNREADABLE) from None
     if one != other:

@@ -105,6 +105,8 @@ def workspace(folder: Path | None = None, memory_limit: str | None = None) -> It
     try:
         with duckdb.connect(config=config) as db:  # type: ignore[arg-type]
             db.execute("SET enable_progress_bar = false")
+            # DuckDB takes a stream for one row, and would build a join's hash table of the events.
+            db.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
             if memory_limit:
                 _limit(db, memory_limit)
             yield Workspace(db, folder, scratch)
