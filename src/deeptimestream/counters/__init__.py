@@ -1,0 +1,1 @@
+"""Decaying counts by key: the half of the `jump` dynamics that has no parameters."""
