@@ -1,0 +1,90 @@
+"""A log and its vocabularies on disk. Nothing here is pickled."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from deeptimestream.data.entities import Vocabularies
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.schema import Schema
+from deeptimestream.data.vocabulary import Field, Vocabulary
+
+_COLUMNS = {"user": np.int32, "item": np.int32, "time": np.int64, "label": np.int8}
+_ID = ""  # no attribute can have this name
+
+
+def save_log(log: EventLog, folder: Path) -> None:
+    folder.mkdir()
+    (folder / "schema.json").write_text(log.schema.model_dump_json(indent=2), encoding="utf-8")
+    for name in _COLUMNS:
+        if (column := getattr(log, name)) is not None:
+            np.save(folder / f"{name}.npy", column)
+    for name, ids, attributes in (
+        ("users", log.user_ids, log.user_attributes),
+        ("items", log.item_ids, log.item_attributes),
+    ):
+        columns = {_ID: ids} | {column: attributes[column] for column in attributes.column_names}
+        pq.write_table(pa.table(columns), folder / f"{name}.parquet")
+    if log.schema.context:
+        pq.write_table(log.context, folder / "context.parquet")
+
+
+def load_log(folder: Path) -> EventLog:
+    """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
+    schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
+    users, items = (pq.ParquetFile(folder / f"{n}.parquet").read() for n in ("users", "items"))
+    names = [name for name in _COLUMNS if name != "label" or schema.labelled]
+    columns = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
+    # Kernels index by these columns with no bounds checks.
+    for name, column in columns.items():
+        if column.dtype != _COLUMNS[name] or column.shape != (len(columns["time"]),):
+            raise ValueError(f"{name}.npy has the wrong type or length")
+    for name, table in (("user", users), ("item", items)):
+        if columns[name].min() < 0 or columns[name].max() >= len(table):
+            raise ValueError(f"{name}.npy refers to ids that are not there")
+    context = pq.ParquetFile(folder / "context.parquet").read() if schema.context else pa.table({})
+    return EventLog(
+        user_ids=users[_ID].combine_chunks(),
+        item_ids=items[_ID].combine_chunks(),
+        user=columns["user"],
+        item=columns["item"],
+        time=columns["time"],
+        label=columns.get("label"),
+        context=context,
+        user_attributes=users.drop_columns(_ID),
+        item_attributes=items.drop_columns(_ID),
+        schema=schema,
+    )
+
+
+def save_vocabularies(vocabularies: Vocabularies, path: Path) -> None:
+    """A row for each field, with its known values or its quantiles."""
+    fields = [(table, field) for table, known in vocabularies.items() for field in known.fields]
+
+    def lists(numeric: bool, kind: pa.DataType) -> pa.Array:
+        parts = [
+            f.values if (f.kind == "numeric") == numeric else pa.array([], kind) for _, f in fields
+        ]
+        return pa.LargeListArray.from_arrays(
+            np.cumsum([0, *map(len, parts)]), pa.concat_arrays(parts)
+        )
+
+    columns = {
+        "table": [table for table, _ in fields],
+        "name": [field.name for _, field in fields],
+        "kind": [field.kind for _, field in fields],
+        "values": lists(False, pa.string()),
+        "quantiles": lists(True, pa.float64()),
+    }
+    pq.write_table(pa.table(columns), path)
+
+
+def load_vocabularies(path: Path) -> Vocabularies:
+    stored = pq.ParquetFile(path).read()
+    fields: dict[str, list[Field]] = {}
+    for row, field in enumerate(stored.select(["table", "name", "kind"]).to_pylist()):
+        values = stored["quantiles" if field["kind"] == "numeric" else "values"][row].values
+        fields.setdefault(field["table"], []).append(Field(field["name"], field["kind"], values))
+    return {table: Vocabulary(own) for table, own in fields.items()}

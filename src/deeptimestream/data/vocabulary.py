@@ -1,0 +1,141 @@
+"""From feature values to embedding rows.
+
+Every kind of value becomes a weighted bag of rows: one row for a category, several for a list, and
+for a number the two quantiles around it. The first row of each field stands for unknown or missing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from deeptimestream.arrays import Array, offsets_of, ranges, stable_order
+from deeptimestream.data.schema import Kind
+
+QUANTILES = 9
+
+
+class Bags(NamedTuple):
+    """Bag `i` holds the rows and weights from `offsets[i]` to `offsets[i + 1]`."""
+
+    offsets: Array
+    rows: Array
+    weights: Array
+
+    def take(self, index: Array) -> "Bags":
+        if len(self.rows) == len(self.offsets) - 1:  # no bag is empty, so each has one row
+            return Bags(np.arange(len(index) + 1), self.rows[index], self.weights[index])
+        starts = self.offsets[index]
+        lengths = self.offsets[index + 1] - starts
+        positions = ranges(starts, lengths)
+        return Bags(offsets_of(lengths), self.rows[positions], self.weights[positions])
+
+
+def positions_in(known: pa.Array, values: pa.Array) -> Array:
+    """Where each value is in `known`, or -1."""
+    return pc.index_in(values, value_set=known).fill_null(-1).to_numpy()
+
+
+def plain(column: pa.ChunkedArray) -> pa.Array:
+    """One chunk, with no dictionary encoding."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    return column.combine_chunks()
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind
+    values: pa.Array  # the known values, or the quantiles of a number
+
+    @classmethod
+    def fit(cls, name: str, kind: Kind, column: pa.Array) -> "Field":
+        values = (column.flatten() if kind == "multi" else column).drop_null()
+        if kind != "numeric":
+            return cls(name, kind, values.unique().sort().cast(pa.string()))
+        levels = np.linspace(0, 1, QUANTILES)
+        knots = np.quantile(values, levels, method="nearest") if len(values) else np.zeros(1)
+        return cls(name, kind, pa.array(np.unique(knots)))
+
+    def joined(self, other: "Field") -> "Field":
+        """Known values keep their places, new ones follow, and numbers keep their scale."""
+        if self.kind == "numeric":
+            return self
+        return Field(self.name, self.kind, pa.concat_arrays([self.values, other.values]).unique())
+
+    def encode(self, column: pa.Array) -> tuple[Array, Array, Array]:
+        """For each token: the cell that it belongs to, its row within this field, its weight."""
+        cells = np.arange(len(column))
+        if self.kind == "categorical":
+            return cells, positions_in(self.values, column) + 1, np.ones(len(cells))
+        if self.kind == "multi":
+            lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+            owners, empty = np.repeat(cells, lengths), cells[lengths == 0]
+            rows = np.append(positions_in(self.values, column.flatten()) + 1, np.zeros_like(empty))
+            owners = np.append(owners, empty)
+            return owners, rows, 1 / np.maximum(lengths, 1)[owners]
+        numbers = column.to_numpy(zero_copy_only=False)
+        place = np.interp(numbers, self.values, np.arange(1, len(self.values) + 1))
+        place[np.isnan(numbers)] = 0
+        rows, above = np.append(np.floor(place), np.ceil(place)), place % 1
+        return np.tile(cells, 2), rows.astype(np.int64), np.append(1 - above, above)
+
+
+class Vocabulary:
+    """The fields that share one embedding table."""
+
+    def __init__(self, fields: list[Field]) -> None:
+        self.fields = fields
+        self.starts = offsets_of(np.array([len(field.values) + 1 for field in fields], dtype=int))
+
+    @classmethod
+    def fit(cls, table: pa.Table, kinds: Mapping[str, Kind], rows: Array) -> "Vocabulary":
+        """Learn from the rows that the mask `rows` marks."""
+        return cls(
+            [Field.fit(name, kind, plain(table[name].filter(rows))) for name, kind in kinds.items()]
+        )
+
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        return self  # it never changes
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def joined(self, other: "Vocabulary") -> "Vocabulary":
+        theirs = {field.name: field for field in other.fields}
+        return Vocabulary([field.joined(theirs[field.name]) for field in self.fields])
+
+    def rows_in(self, smaller: "Vocabulary") -> Array:
+        """For each row, the row that stood for its value before `smaller` was joined to more."""
+        field = np.repeat(np.arange(len(self.fields)), np.diff(self.starts))
+        place = np.arange(len(self)) - self.starts[field]
+        return smaller.starts[field] + np.where(place < np.diff(smaller.starts)[field], place, 0)
+
+    def missing(self, size: int) -> pa.Table:
+        """A table in which nothing is known."""
+        types = {
+            "categorical": pa.string(),
+            "numeric": pa.float64(),
+            "multi": pa.list_(pa.string()),
+        }
+        return pa.table({field.name: pa.nulls(size, types[field.kind]) for field in self.fields})
+
+    def encode(self, table: pa.Table) -> Bags:
+        tokens = []
+        for field, start in zip(self.fields, self.starts, strict=False):
+            cells, rows, weights = field.encode(plain(table[field.name]))
+            tokens.append((cells, (rows + start).astype(np.int32), weights.astype(np.float32)))
+        cells, rows, weights = map(np.concatenate, zip(*tokens, strict=True))
+        order = stable_order(cells)
+        offsets = offsets_of(np.bincount(cells, minlength=len(table)))
+        return Bags(offsets, rows[order], weights[order] / np.float32(len(self.fields) ** 0.5))
+
+    def forget(self, bags: Bags, share: float, random: np.random.Generator) -> None:
+        """Make some tokens unknown, in place. That is how the unknown rows get trained."""
+        chosen = np.flatnonzero(random.random(len(bags.rows), dtype=np.float32) < share)
+        field = np.searchsorted(self.starts, bags.rows[chosen], side="right") - 1
+        bags.rows[chosen] = self.starts[field]

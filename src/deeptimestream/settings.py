@@ -1,0 +1,79 @@
+"""Everything that decides which model comes out of a log. How it is run is decided elsewhere."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from deeptimestream.errors import InputError
+
+Base = Literal["dnn", "wide-deep", "pnn", "din", "dien"]
+Dynamics = Literal["jump", "neural", "simple", "fixed-step", "none"]
+Fusion = Literal["add", "concat"]
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+)\s*([smhd])", value.strip())):
+        return float(match[1]) * _SECONDS[match[2]]
+    return value
+
+
+class Settings(BaseModel):
+    """Each field is a keyword of `dts.train`, an option of `dts train` and a key of `--config`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    base: Base = Field("din", description="The base model.")
+    dynamics: Dynamics = Field("jump", description="The time stream; none is the base alone.")
+    fusion: Fusion = Field("add", description="How the stream joins the embeddings.")
+    embedding_size: int = Field(18, ge=1, le=512, description="Width of one embedding.")
+    max_history: int = Field(100, ge=1, le=10_000, description="Clicks that the model sees.")
+    item_stream: bool = Field(True, description="Let jump see items' recent traffic.")
+    feedback_delay: Annotated[float, BeforeValidator(_seconds)] = Field(
+        0.0, ge=0, le=1e9, description="How long a click takes to be known: seconds, or 5m, 2h, 1d."
+    )
+
+    split: Literal["time", "last"] = Field("time", description="Which events test.")
+    negatives: Literal["uniform", "concurrent"] = Field(
+        "uniform", description="Where a log of clicks alone gets its negatives."
+    )
+    protocol: Literal["default", "paper"] = Field(
+        "default", description="paper: the split, ties and negatives of the DIN code."
+    )
+
+    train_negatives: int = Field(1, ge=1, le=1000, description="Negatives for each positive.")
+    guide_weight: float = Field(0.5, ge=0, description="λ, the weight of the guide loss.")
+    time_free_guide: bool = Field(
+        False, description="A control: the guide loss learns from histories and never sees time."
+    )
+    epochs: int = Field(20, ge=0, description="The most passes over the training period.")
+    patience: int = Field(2, ge=1, description="Epochs without a better validation figure.")
+    batch_size: int | None = Field(
+        None, ge=1, description="Samples a step; by default it grows with the log."
+    )
+    learning_rate: float = Field(0.003, gt=0, description="Adam's, for the dense layers.")
+    embedding_rate: float = Field(0.05, gt=0, description="Row-wise Adagrad's, for embeddings.")
+    id_dropout: float = Field(0.2, ge=0, lt=1, description="Share of ids trained as unknown.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Reproduces the run.")
+
+    @model_validator(mode="after")
+    def _paper_fixes_its_negatives(self) -> Self:
+        if self.protocol == "paper" and self.negatives != "uniform":
+            raise ValueError("--protocol paper draws its own negatives: leave out --negatives")
+        return self
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """Like the constructor, with mistakes put in users' terms."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(map(str, first["loc"]))
+            if first["type"] == "extra_forbidden":
+                known = ", ".join(cls.model_fields)
+                raise InputError(f"There is no setting {name!r}. Choose from: {known}.") from None
+            where = f"{name} = {first['input']!r}: " if name else ""
+            raise InputError(f"{where}{first['msg'].removeprefix('Value error, ')}.") from None
