@@ -1,0 +1,115 @@
+"""Embeddings, then the time stream, then the base model: the one path from a batch to scores."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.batches import Batch
+from deeptimestream.data.entities import ITEM_TABLES, Vocabularies, grouping_column
+from deeptimestream.data.feed import count_sizes
+from deeptimestream.data.schema import Schema
+from deeptimestream.nn.bases import BASES
+from deeptimestream.nn.bases.interface import Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.embeddings import Table
+from deeptimestream.nn.losses import sampled_softmax_loss
+from deeptimestream.nn.pooling import pool
+from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
+from deeptimestream.nn.windows import Windows
+from deeptimestream.settings import Settings
+
+
+class Network(nn.Module):
+    def __init__(
+        self,
+        settings: Settings,
+        schema: Schema,
+        vocabularies: Vocabularies,
+        span: tuple[int, int],
+    ) -> None:
+        """`span` is the first and last time of the training period."""
+        super().__init__()
+        self.settings, self.span = settings, span
+        field = settings.embedding_size
+        widths = {name: 2 * field if name == "profile" else field for name in vocabularies}
+        self.embeddings = nn.ModuleDict(
+            {name: Table(len(vocabularies[name]), width) for name, width in widths.items()}
+        )
+        item, profile = sum(widths.get(name, 0) for name in ITEM_TABLES), widths.get("profile", 0)
+        self.base = BASES[settings.base](Sizes(field, item, profile + widths.get("context", 0)))
+        self.stream = None
+        if settings.dynamics != "none":
+            grouped = grouping_column(vocabularies) is not None
+            counts = count_sizes(settings, schema.labelled, grouped)
+            shape = Shape(item, profile, span, settings.max_history, counts)
+            self.stream = Stream(DYNAMICS[settings.dynamics](shape), item, settings.fusion)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return dict(self.embeddings.items())  # type: ignore[arg-type]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tables["item_id"].weight.device
+
+    def forward(self, batch: Batch, clicked: Array | None = None) -> Output:
+        """`clicked` lists the positive candidates, and turns the auxiliary losses on."""
+        return self.score(*self.embed(batch, clicked))
+
+    def score(self, inputs: Inputs, timing: Timing) -> Output:
+        enhanced, guide_loss = (inputs, 0.0) if self.stream is None else self.stream(inputs, timing)
+        if self.settings.time_free_guide and inputs.lessons is not None:
+            guide_loss = _time_free_loss(inputs, inputs.lessons)
+        logits, base_loss = self.base(enhanced)
+        return Output(logits, base_loss + self.settings.guide_weight * guide_loss)
+
+    def embed(self, batch: Batch, clicked: Array | None) -> tuple[Inputs, Timing]:
+        tensor = self.tensor
+        embedded = {
+            name: self.embeddings[name](*map(tensor, bags)) for name, bags in batch.bags.items()
+        }
+        items = torch.cat([embedded[name] for name in ITEM_TABLES if name in embedded], dim=1)
+        events, candidates = len(batch.event_time), len(batch.moment)
+        history, target, noise = items.split([events, candidates, len(items) - events - candidates])
+
+        on_host = Windows.of(*map(torch.from_numpy, (batch.start, batch.length, batch.moment)))
+        start, length, moment = map(tensor, (batch.start, batch.length, batch.moment))
+        windows = replace(on_host, start=start, length=length, moment=moment)
+        time = tensor(batch.time)
+        timing = Timing(
+            tensor(batch.event_time), tensor(batch.event_run), time, tensor(batch.run), time
+        )
+        if batch.counts is not None:
+            by_moment, by_candidate, now = map(tensor, batch.counts)
+            timing = timing._replace(
+                now=now, moment_counts=by_moment, candidate_counts=by_candidate
+            )
+
+        side = [target.new_empty(candidates, 0)]
+        if "profile" in embedded:
+            timing = timing._replace(profile=embedded["profile"])
+            side.append(embedded["profile"].index_select(0, timing.run[moment]))
+        if "context" in embedded:
+            side.append(embedded["context"])
+        lessons = None
+        if clicked is not None:
+            lessons = Lessons(tensor(clicked), noise, timing.event_run[1:] == timing.event_run[:-1])
+        return Inputs(history, target, torch.cat(side, dim=1), windows, lessons), timing
+
+    def tensor(self, array: Array) -> Tensor:
+        tensor, device = torch.from_numpy(array), self.device
+        if device.type == "cuda":
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+
+def _time_free_loss(inputs: Inputs, lessons: Lessons) -> Tensor:
+    """The control for the guide loss: the same lesson, from a history with no times."""
+    windows = inputs.windows
+    interest = pool(inputs.history, windows) * windows.length.clamp(min=1).rsqrt()[:, None]
+    vector = interest.index_select(0, windows.moment[lessons.clicked])
+    return sampled_softmax_loss(
+        vector, inputs.target.index_select(0, lessons.clicked), lessons.noise
+    )

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. Nothing here reads a file or owns a loop."""

@@ -1,0 +1,35 @@
+"""DIN's local activation unit."""
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from deeptimestream.nn.windows import Windows
+
+HIDDEN = (80, 40)
+
+
+class Attention(nn.Module):
+    """A softmax, over each candidate's history, of an 80-40-1 network on [q, k, q − k, q k]."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(4 * size, HIDDEN[0])
+        self.second = nn.Linear(*HIDDEN)
+        self.third = nn.Linear(HIDDEN[1], 1, bias=False)  # a softmax ignores a bias
+
+    def forward(self, query: Tensor, keys: Tensor, windows: Windows) -> Tensor:
+        """A weight for each pair of `windows`, which has a window for each query."""
+        # Only the product's share of the first layer has to be worked out for every pair.
+        on_query, on_key, on_difference, on_product = self.first.weight.chunk(4, dim=1)
+        from_query = linear(query, on_query + on_difference, self.first.bias)
+        on_key = on_key - on_difference
+
+        window, event = windows.pairs
+        hidden = linear(query.index_select(0, window) * keys.index_select(0, event), on_product)
+        hidden = hidden + from_query.index_select(0, window)
+        hidden = hidden + linear(keys, on_key).index_select(0, event)
+        logits = self.third(self.second(hidden.relu()).relu()).squeeze(1).to(query.dtype)
+        peak = query.new_full((query.shape[0],), -1e30)
+        peak = peak.scatter_reduce(0, window, logits.detach(), "amax")
+        weights = (logits - peak[window]).exp()
+        return weights / windows.sum(weights).index_select(0, window)

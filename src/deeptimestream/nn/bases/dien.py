@@ -1,0 +1,46 @@
+"""DIEN: a GRU extracts interests, and an AUGRU follows those that bear on the target."""
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.nn.attention import Attention
+from deeptimestream.nn.bases.interface import HEAD, Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.losses import word2vec_loss
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
+from deeptimestream.nn.recurrent import Recurrence
+from deeptimestream.nn.windows import Windows
+
+AUXILIARY_NEGATIVES = 32
+
+
+class DIEN(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.extractor = Recurrence(sizes.item)
+        self.attention = Attention(sizes.item)
+        self.evolver = Recurrence(sizes.item)
+        self.head = Perceptron([4 * sizes.item + sizes.side, *HEAD])
+
+    def forward(self, inputs: Inputs) -> Output:
+        history, target, side, windows, lessons = inputs
+        interests = self.extractor.states(history, windows)
+        own = windows.packed.by_candidate
+        evolved = self.evolver.final(interests, own, self.attention(target, interests, own))
+        pooled = pool(history, windows).index_select(0, windows.moment)
+        logits = self.head(evolved, pooled, target, pooled * target, side).squeeze(1)
+        if lessons is None:
+            return Output(logits)
+        return Output(logits, _auxiliary_loss(interests, history, windows, lessons))
+
+
+def _auxiliary_loss(
+    interests: Tensor, history: Tensor, windows: Windows, lessons: Lessons
+) -> Tensor:
+    """The interest after a click should foresee the next. Each click counts once in a batch."""
+    event = windows.pairs[1]
+    pair = torch.arange(len(event), device=event.device)
+    one_pair = event.new_zeros(len(history)).scatter_reduce(0, event, pair, "amax")
+    after = interests.index_select(0, one_pair[:-1])
+    noise = lessons.noise[:AUXILIARY_NEGATIVES]
+    return word2vec_loss(after, history[1:], noise, lessons.continues)

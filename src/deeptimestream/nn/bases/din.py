@@ -1,0 +1,21 @@
+"""DIN: the history is pooled by its relevance to the target."""
+
+from torch import nn
+
+from deeptimestream.nn.attention import Attention
+from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
+
+
+class DIN(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.attention = Attention(sizes.item)
+        self.head = Perceptron([3 * sizes.item + sizes.side, *HEAD])
+
+    def forward(self, inputs: Inputs) -> Output:
+        history, target, side, windows, _ = inputs
+        own = windows.by_candidate
+        interest = pool(history, own, self.attention(target, history, own))
+        return Output(self.head(interest, target, interest * target, side).squeeze(1))

@@ -1,0 +1,18 @@
+"""Embedding, sum pooling and a perceptron."""
+
+from torch import nn
+
+from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
+
+
+class DNN(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.head = Perceptron([2 * sizes.item + sizes.side, *HEAD])
+
+    def forward(self, inputs: Inputs) -> Output:
+        history, target, side, windows, _ = inputs
+        interest = pool(history, windows).index_select(0, windows.moment)
+        return Output(self.head(interest, target, side).squeeze(1))

@@ -1,0 +1,28 @@
+"""PNN: the fields, and the inner product of every two of them, into a perceptron."""
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
+
+
+class PNN(nn.Module):
+    upper: Tensor
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        width = 2 * sizes.item + sizes.side
+        self.fields = width // sizes.field
+        row, column = torch.triu_indices(self.fields, self.fields, offset=1)
+        self.register_buffer("upper", row * self.fields + column, persistent=False)
+        self.head = Perceptron([width + len(self.upper), *HEAD])
+
+    def forward(self, inputs: Inputs) -> Output:
+        history, target, side, windows, _ = inputs
+        interest = pool(history, windows).index_select(0, windows.moment)
+        flat = torch.cat([interest, target, side], dim=1)
+        fields = flat.unflatten(1, (self.fields, -1))
+        products = (fields @ fields.mT).flatten(1).index_select(1, self.upper)
+        return Output(self.head(flat, products).squeeze(1))

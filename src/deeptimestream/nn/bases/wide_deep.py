@@ -1,0 +1,21 @@
+"""Wide&Deep: DNN, plus a linear model of the inputs and of history crossed with target."""
+
+import torch
+from torch import nn
+
+from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
+
+
+class WideDeep(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.deep = Perceptron([2 * sizes.item + sizes.side, *HEAD])
+        self.wide = nn.Linear(3 * sizes.item + sizes.side, 1)
+
+    def forward(self, inputs: Inputs) -> Output:
+        history, target, side, windows, _ = inputs
+        interest = pool(history, windows).index_select(0, windows.moment)
+        wide = self.wide(torch.cat([interest, target, side, interest * target], dim=1))
+        return Output((wide + self.deep(interest, target, side)).squeeze(1))

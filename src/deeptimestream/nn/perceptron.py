@@ -1,0 +1,63 @@
+"""Dense layers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Dice(nn.Module):
+    """DIN's activation: a PReLU whose kink is smooth, and sits at the mean of its input.
+
+    The mean and spread are running figures in training too, so no row depends on its batch mates.
+    """
+
+    MOMENTUM = 0.1
+    SAMPLE = 256  # rows of a batch that are looked at
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.zeros(size))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+
+    def gate(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift that standardise the input."""
+        scale = (self.variance + 1e-3).rsqrt()
+        return scale, -self.mean * scale
+
+    @torch.no_grad()
+    def observe(self, x: Tensor) -> None:
+        x = x[:: max(len(x) // self.SAMPLE, 1)].to(self.mean.dtype)
+        self.mean.lerp_(x.mean(0), self.MOMENTUM)
+        self.variance.lerp_((x - self.mean).square().mean(0), self.MOMENTUM)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.gate()
+        if self.training:
+            self.observe(x)
+        on = torch.addcmul(shift, x, scale).sigmoid()
+        return x * torch.addcmul(self.alpha, on, 1 - self.alpha)
+
+
+class Perceptron(nn.Module):
+    """Linear layers with Dice between them. The input is given as the parts to concatenate."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        self.activations = nn.ModuleList(Dice(size) for size in sizes[1:-1])
+
+    def start_at_zero(self) -> None:
+        for parameter in self.layers[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        x = torch.cat(parts, dim=1)
+        for layer, activation in zip(self.layers, self.activations, strict=False):
+            x = activation(layer(x))
+        return self.layers[-1](x)

@@ -1,0 +1,43 @@
+"""DIEN's two recurrences."""
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.nn.windows import Windows
+
+
+class Recurrence(nn.Module):
+    """A GRU that starts from zero in each window. Attention scales its update gate (AUGRU)."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.from_input = nn.Linear(size, 3 * size)  # reset, update, proposal
+        self.from_state = nn.Linear(size, 3 * size)
+
+    def states(self, events: Tensor, windows: Windows) -> Tensor:
+        """The state after each pair."""
+        inputs, mask = windows.padded(self.from_input(events))
+        states = self._unroll(inputs, mask.to(events.dtype))
+        window, event = windows.pairs
+        place = window * states.shape[1] + event - windows.start[window] + 1
+        return states.flatten(0, 1).index_select(0, place)
+
+    def final(self, events: Tensor, windows: Windows, attention: Tensor) -> Tensor:
+        """The state at the end of each window, given each pair's attention."""
+        inputs, _ = windows.padded(self.from_input(events))
+        return self._unroll(inputs, windows.packed.padded(attention)[0])[:, -1]
+
+    def step(self, state: Tensor, inputs: Tensor, attention: Tensor) -> Tensor:
+        """At zero attention the state is kept, so padding needs no care."""
+        reset, update, proposal = inputs.chunk(3, dim=1)
+        state_reset, state_update, state_proposal = self.from_state(state).chunk(3, dim=1)
+        proposal = (proposal + (reset + state_reset).sigmoid() * state_proposal).tanh()
+        return state + attention[:, None] * (update + state_update).sigmoid() * (proposal - state)
+
+    def _unroll(self, inputs: Tensor, attention: Tensor) -> Tensor:
+        """[windows, 1 + steps, size], beginning with the zero state."""
+        states = [attention.new_zeros(inputs.shape[0], self.size)]
+        for step in zip(inputs.unbind(1), attention.unbind(1), strict=True):
+            states.append(self.step(states[-1], *step))
+        return torch.stack(states, dim=1)

@@ -1,0 +1,1 @@
+"""The Time-Stream module: it changes a base model's inputs, never the model."""

@@ -1,0 +1,58 @@
+"""A stream's output, fused into the base model's inputs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.nn.bases.interface import Inputs
+from deeptimestream.nn.stream.dynamics import Neural, Simple
+from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.stream.jump import Jump
+from deeptimestream.nn.stream.trajectory import FixedStep, Trajectory
+
+
+class Shape(NamedTuple):
+    size: int  # of an item's embedding, and of the latent state
+    profile: int
+    span: tuple[int, int]  # the first and last time of the training period
+    max_history: int
+    counts: tuple[int, int]  # features for each moment, and for each candidate
+
+
+DYNAMICS: dict[str, Callable[[Shape], nn.Module]] = {
+    "jump": lambda s: Jump(s.size, *s.counts),
+    "neural": lambda s: Trajectory(Neural(s.size), s.size, s.profile, s.span),
+    "simple": lambda s: Trajectory(Simple(s.size), s.size, s.profile, s.span),
+    "fixed-step": lambda s: FixedStep(Neural(s.size), s.size, s.profile, (0, s.max_history)),
+}
+
+
+class Add(nn.Module):
+    def forward(self, embedding: Tensor, decoded: Tensor) -> Tensor:
+        return embedding + decoded
+
+
+class Concatenate(nn.Module):
+    """Side by side, then projected back to size. It starts out as addition."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.projection = nn.Parameter(torch.eye(size).repeat(2, 1))
+
+    def forward(self, embedding: Tensor, decoded: Tensor) -> Tensor:
+        return torch.cat([embedding, decoded], dim=1) @ self.projection
+
+
+class Stream(nn.Module):
+    def __init__(self, dynamics: nn.Module, size: int, fusion: str) -> None:
+        super().__init__()
+        self.dynamics = dynamics
+        self.fuse = Add() if fusion == "add" else Concatenate(size)
+
+    def forward(self, inputs: Inputs, timing: Timing) -> tuple[Inputs, Tensor | float]:
+        """Inputs of the same shapes that now carry time, and the guide loss."""
+        history, target, guide_loss = self.dynamics(inputs, timing)
+        history = inputs.history if history is None else self.fuse(inputs.history, history)
+        return inputs._replace(history=history, target=self.fuse(inputs.target, target)), guide_loss

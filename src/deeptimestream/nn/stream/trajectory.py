@@ -1,0 +1,60 @@
+"""The paper's stream: a latent trajectory that starts from the profile and never sees a click."""
+
+import torch
+from torch import Tensor, nn
+
+from deeptimestream.nn.bases.interface import Inputs
+from deeptimestream.nn.losses import word2vec_loss
+from deeptimestream.nn.stream.interface import Decoded, Timing
+
+GUIDE_NEGATIVES = 32
+
+
+class Trajectory(nn.Module):
+    """Encoder g, dynamics f, decoder φ and the guide loss.
+
+    The clock is a calendar that runs from 0 to 1 over `span`, and stands still outside it.
+    """
+
+    span: Tensor
+
+    def __init__(self, dynamics: nn.Module, size: int, profile: int, span: tuple[int, int]) -> None:
+        super().__init__()
+        self.register_buffer("span", torch.tensor(span))
+        self.initial = nn.Parameter(torch.zeros(1, size))  # g's bias, and all of g with no profile
+        self.encoder = nn.Linear(profile, size, bias=False) if profile else None
+        self.dynamics = dynamics
+        last = nn.Linear(2 * size, size)
+        nn.init.zeros_(last.weight)  # the safe start
+        nn.init.zeros_(last.bias)
+        self.decoder = nn.Sequential(nn.Linear(size, 2 * size), nn.PReLU(), last)
+        self.guide = nn.Sequential(nn.Linear(size, max(size // 2, 1)), nn.PReLU())
+
+    def clock(self, inputs: Inputs, timing: Timing) -> Tensor:
+        """The time of each event, then of each moment, in [0, 1]."""
+        elapsed = torch.cat([timing.event_time, timing.time]) - self.span[0]
+        return (elapsed.double() / (self.span[1] - self.span[0]).clamp(min=1)).float()
+
+    def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
+        initial, run = self.initial, torch.cat([timing.event_run, timing.run])
+        if self.encoder is None:
+            run = torch.zeros_like(run)
+        else:
+            initial = initial + self.encoder(timing.profile)
+        decoded = self.decoder(self.dynamics(initial, run, self.clock(inputs, timing)))
+        history, moments = decoded.split([inputs.history.shape[0], timing.time.shape[0]])
+        target = moments.index_select(0, inputs.windows.moment)
+        if (lessons := inputs.lessons) is None:
+            return Decoded(history, target)
+        parts = history[:-1], inputs.history[1:], lessons.noise[:GUIDE_NEGATIVES]
+        vector, positive, noise = map(self.guide, parts)
+        return Decoded(history, target, word2vec_loss(vector, positive, noise, lessons.continues))
+
+
+class FixedStep(Trajectory):
+    """The paper's ablation: one tick an event, whatever the interval. Windows may not overlap."""
+
+    def clock(self, inputs: Inputs, timing: Timing) -> Tensor:
+        windows, run = inputs.windows, timing.event_run
+        place = torch.arange(run.shape[0], device=run.device) - windows.start[run]
+        return torch.cat([place, windows.length]) / self.span[1]
