@@ -1,0 +1,3 @@
+from deeptimestream.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""The commands that use a trained model: `dts evaluate`, `dts predict` and `dts rank`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deeptimestream.cli.output import format_metrics, note
+from deeptimestream.cli.reading import JsonFlag
+from deeptimestream.cli.settings import Device
+from deeptimestream.errors import InputError
+
+ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
+SideTable = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of newcomers.")]
+NewerEvents = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Events newer than the model's log.")
+]
+
+
+def evaluate(
+    folder: ModelFolder,
+    events: Annotated[list[Path], typer.Argument(help="The training log, or newer events.")],
+    items: SideTable = None,
+    users: SideTable = None,
+    device: Device = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure a model on those of the events that it has not learned from."""
+    from deeptimestream.model import load
+    from deeptimestream.reading import read_more
+
+    model = load(folder, device)
+    metrics = model.evaluate(read_more(events, model.schema, items=items, users=users))
+    labelled = model.schema.labelled
+    print(json.dumps(metrics, indent=2) if as_json else format_metrics({"test": metrics}, labelled))
+
+
+def predict(
+    folder: ModelFolder,
+    candidates: Annotated[Path, typer.Argument(help="Rows of user, item, time and context.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file to write.")],
+    events: NewerEvents = None,
+    device: Device = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Score candidates. Each row sees only the events before its own time."""
+    from deeptimestream.model import load
+    from deeptimestream.reading import read_candidates, write_table
+
+    model = load(folder, device)
+    if events:
+        model = model.with_events(events)
+    rows, log = read_candidates(candidates, model.schema)
+    if "score" in rows.column_names:  # kept, under a name that is free
+        old = "previous_score"
+        while old in rows.column_names:
+            old = f"previous_{old}"
+        rows = rows.rename_columns({"score": old})
+    write_table(rows.append_column("score", [model.score_log(log)]), out)
+    if as_json:
+        print(json.dumps({"rows": len(rows), "out": str(out)}))
+    note(f"Wrote {len(rows):,} scores to {out}.")
+
+
+def rank(
+    folder: ModelFolder,
+    user: Annotated[str, typer.Option(metavar="ID", help="The user.")],
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="By default, just after the newest event.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="How many items.")] = 10,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="The request's context.")
+    ] = None,
+    events: NewerEvents = None,
+    device: Device = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank the whole catalogue for one user at one time."""
+    from deeptimestream.model import load
+
+    if any("=" not in entry for entry in context or ()):
+        raise InputError("Write --context as NAME=VALUE, once for each column.")
+    model = load(folder, device)
+    if events:
+        model = model.with_events(events)
+    if model.feed.entities.users.find([user])[0] < 0:
+        note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
+    ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
+    items, scores = [item for item, _ in ranking], [score for _, score in ranking]
+    if as_json:
+        print(json.dumps({"items": items, "scores": scores}))
+    else:
+        print("\n".join(f"{item}\t{score:.6f}" for item, score in ranking))

@@ -1,0 +1,176 @@
+"""A trained model, in users' terms: their ids, their times, their files."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.arrays import Array, stable_order
+from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.entities import Vocabularies
+from deeptimestream.data.feed import Feed
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.merge import merge_logs
+from deeptimestream.data.splits import TEST
+from deeptimestream.data.vocabulary import Bags
+from deeptimestream.devices import find_device
+from deeptimestream.errors import InputError
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.folders import replacing
+from deeptimestream.model_folder import MARKER, Parts, read_parts, write_parts
+from deeptimestream.network import Network
+from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
+from deeptimestream.record import Metrics, Record
+from deeptimestream.scoring import best_first, score_items, score_rows
+from deeptimestream.units import format_time
+
+Time = str | int | float | datetime
+
+
+class Ranked(NamedTuple):
+    item_id: str
+    score: float
+
+
+class Model:
+    """Made by `train` or `load`. It holds the weights, and the log that histories come from."""
+
+    def __init__(
+        self,
+        network: Network,
+        vocabularies: Vocabularies,
+        log: EventLog,
+        record: Record,
+        test_predictions: pa.Table | None = None,
+    ) -> None:
+        self.network, self.vocabularies, self.log = network, vocabularies, log
+        self.record, self.test_predictions = record, test_predictions
+        self.settings, self.schema = network.settings, log.schema
+
+    @property
+    def metrics(self) -> dict[str, Metrics]:
+        """`valid`, `test` and `train`, as in metrics.json."""
+        return self.record.metrics
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """The log as a live system sees it: whatever the protocol, no tied event is history."""
+        strict = self.settings.model_copy(update={"protocol": "default", "split": "time"})
+        return Dataset(self.log, strict, self.vocabularies)
+
+    @cached_property
+    def feed(self) -> Feed:
+        return self.dataset.feed(self.settings)
+
+    @cached_property
+    def newest_event(self) -> int:
+        return int(self.log.time.max())
+
+    def with_events(self, events: Source | EventLog) -> "Model":
+        """The same weights, with newer events to take histories and counts from."""
+        log = merge_logs(self.log, self.read(events))
+        return Model(self.network, self.vocabularies, log, self.record, self.test_predictions)
+
+    def read(self, events: Source | EventLog) -> EventLog:
+        """More events, read as the training log was."""
+        if not isinstance(events, EventLog):
+            return read_more(events, self.schema)
+        for name in ("labelled", "context", "user_attributes", "item_attributes"):
+            if (given := getattr(events.schema, name)) != (known := getattr(self.schema, name)):
+                raise InputError(
+                    f"This log has {name} = {given}, but the model's had {known}. Pass the file or "
+                    "table itself, and it is read as the training log was."
+                )
+        return events
+
+    def predict(self, candidates: Source, events: Source | EventLog | None = None) -> Array:
+        """A score for each row of `user_id`, `item_id`, `timestamp` and context, in order.
+
+        Each row sees only events before its own time, from the model's log and from `events`.
+        """
+        model = self if events is None else self.with_events(events)
+        return model.score_log(read_candidates(candidates, self.schema)[1])
+
+    def score_log(self, candidates: EventLog) -> Array:
+        entities = copy.deepcopy(self.feed.entities)  # newcomers are known for this call only
+        users = entities.add_users(candidates.user_ids.to_pylist(), candidates.user_attributes)
+        items = entities.add_items(candidates.item_ids.to_pylist(), candidates.item_attributes)
+        context = None
+        if "context" in self.vocabularies:
+            context = self.vocabularies["context"].encode(candidates.context)
+        rows = Rows(users[candidates.user], items[candidates.item], candidates.time, context)
+        order = stable_order(rows.user, rows.time)
+        feed = replace(self.feed, entities=entities)
+        scores = np.empty(len(order))
+        scores[order] = score_rows(self.network, feed, rows.take(order))
+        return scores
+
+    def rank(
+        self,
+        user: str | int,
+        at: Time | None = None,
+        top: int = 10,
+        context: Mapping[str, object] | None = None,
+    ) -> list[Ranked]:
+        """The best items among those with an event before `at`: by default, all that are known."""
+        if top < 1:
+            raise InputError(f"top = {top}: ask for at least one item.")
+        time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
+        entities, items = self.feed.entities, np.flatnonzero(self.dataset.born < time)
+        code = entities.users.find([str(user)])[0]
+        scores = score_items(self.network, self.feed, code, items, time, self.context_bag(context))
+        best = best_first(scores, top)
+        return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
+
+    def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
+        """One row of context. A column that is left out counts as unknown."""
+        if unknown := set(context or ()) - set(self.schema.context):
+            known = ", ".join(self.schema.context) or "none"
+            raise InputError(f"The model has no context {min(unknown)!r}. It has: {known}.")
+        if "context" not in self.vocabularies:
+            return None
+        return self.vocabularies["context"].encode(
+            feature_table([context or {}], self.schema.context)
+        )
+
+    def evaluate(self, events: Source | EventLog) -> Metrics:
+        """Metrics over those of `events` that are in the model's test part, or newer than its log."""
+        given = self.read(events)
+        dataset = Dataset(merge_logs(self.log, given), self.settings, self.vocabularies)
+        unseen = dataset.time > self.newest_event
+        if self.record.held_out_from is not None:
+            by_time = self.settings.split == "time" and self.settings.protocol != "paper"
+            unseen |= dataset.time >= self.record.held_out_from if by_time else dataset.part == TEST
+        is_given = dataset.order >= len(dataset.log) - len(given)
+        chosen = np.flatnonzero(unseen & is_given & dataset.is_sample)
+        if not len(chosen):
+            raise InputError(
+                "None of these events can be scored honestly: the model was trained or selected on "
+                f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
+                "evaluate on newer events."
+            )
+        rows, label = dataset.samples(chosen, TEST)
+        return summarise(
+            rows.user, label, score_rows(self.network, dataset.feed(self.settings), rows)
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model folder all at once. Only an earlier model folder is ever replaced."""
+        parts = Parts(self.network, self.vocabularies, self.log, self.record, self.test_predictions)
+        with replacing(Path(path), MARKER) as folder:
+            write_parts(parts, folder)
+
+
+def load(path: str | PathLike[str], device: str = "cpu") -> Model:
+    """Open a model folder. No code in it is ever run."""
+    parts = read_parts(Path(path))
+    parts.network.to(find_device(device))
+    return Model(*parts)

@@ -1,0 +1,41 @@
+"""From rows to scores."""
+
+import numpy as np
+import torch
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.batches import Rows, assemble
+from deeptimestream.data.feed import Feed
+from deeptimestream.data.vocabulary import Bags
+from deeptimestream.network import Network
+from deeptimestream.prefetch import prefetch
+
+BATCH = 4096
+
+
+@torch.inference_mode()
+def score_rows(network: Network, feed: Feed, rows: Rows) -> Array:
+    """Rows are cheapest sorted by user and time, since neighbours then share their history."""
+    size = len(rows.user)
+    if size <= BATCH:
+        logits = [network(assemble(feed, rows)).logits] if size else [torch.empty(0)]
+    else:
+        chunks = (np.arange(low, min(low + BATCH, size)) for low in range(0, size, BATCH))
+        batches = prefetch(lambda chunk: assemble(feed, rows.take(chunk)), chunks, network.device)
+        logits = [network(batch).logits for batch in batches]
+    return torch.cat(logits).cpu().double().sigmoid().numpy()
+
+
+def score_items(
+    network: Network, feed: Feed, user: int, items: Array, time: int, context: Bags | None
+) -> Array:
+    """Many candidates for one user at one time. `context` is one bag, which they all share."""
+    same = np.zeros(len(items), dtype=np.int64)
+    context = None if context is None else context.take(same)
+    return score_rows(network, feed, Rows(same + user, items, same + time, context))
+
+
+def best_first(scores: Array, top: int) -> Array:
+    """The positions of the `top` highest scores."""
+    chosen = np.argpartition(-scores, top)[:top] if top < len(scores) else np.arange(len(scores))
+    return chosen[np.lexsort([chosen, -scores[chosen]])]

@@ -1,0 +1,82 @@
+"""The network that training starts from: a new one, a trained base, or one with more rows."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.entities import Vocabularies, fit_vocabularies
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.splits import TRAIN
+from deeptimestream.errors import InputError
+from deeptimestream.model import Model
+from deeptimestream.network import Network
+from deeptimestream.settings import Settings
+from deeptimestream.units import format_time
+
+_INHERITED = ("base", "embedding_size", "max_history", "feedback_delay", "split", "protocol")
+
+
+def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
+    settings = Settings.of(**{name: getattr(base.settings, name) for name in _INHERITED} | given)
+    for name in ("base", "embedding_size", "split", "protocol"):
+        if (ours := getattr(settings, name)) != (theirs := getattr(base.settings, name)):
+            raise InputError(
+                f"--init-from has {name} = {theirs}, and this run asks for {ours}. "
+                f"Leave out --{name.replace('_', '-')}."
+            )
+    return settings
+
+
+def new_network(dataset: Dataset, settings: Settings, span: tuple[int, int]) -> Network:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        return Network(settings, dataset.log.schema, dataset.vocabularies, span)
+
+
+def start_from(base: Model, network: Network, dataset: Dataset) -> None:
+    """The safe start: take over the weights of `base`. The stream's last layer is still zero."""
+    _check_held_out(base, dataset)
+    theirs = base.network
+    network.embeddings.load_state_dict(theirs.embeddings.state_dict())
+    network.base.load_state_dict(theirs.base.state_dict())
+    if theirs.stream is None:
+        return
+    shaping = ("dynamics", "fusion", "item_stream")
+    if any(getattr(base.settings, name) != getattr(network.settings, name) for name in shaping):
+        raise InputError(
+            f"--init-from already has a {base.settings.dynamics} stream, which this run would "
+            "change. Start from a model trained with --dynamics none, or keep its stream's settings."
+        )
+    assert network.stream is not None
+    network.stream.load_state_dict(theirs.stream.state_dict())
+
+
+def _check_held_out(base: Model, dataset: Dataset) -> None:
+    held_out = dataset.time[dataset.part != TRAIN]
+    if dataset.settings.split == "time" and dataset.settings.protocol != "paper":
+        has_seen = (held_out <= base.record.learned_until).any()
+    else:
+        has_seen = base.record.held_out_from is None and (held_out <= base.newest_event).any()
+    if has_seen:
+        raise InputError(
+            f"--init-from has learned from events up to {format_time(base.record.learned_until)}, "
+            "so this log's validation and test figures would flatter it. Start from a model that "
+            "was trained without --refit, or use `dts update`."
+        )
+
+
+def grown(model: Model, log: EventLog, learned: Array) -> tuple[Network, Vocabularies]:
+    """A copy with rows for the values in the events that the mask `learned` marks.
+
+    New rows begin as the unknown row, so no score changes until they are trained.
+    """
+    fitted = fit_vocabularies(log, np.asarray(learned))
+    vocabularies = {name: old.joined(fitted[name]) for name, old in model.vocabularies.items()}
+    network = copy.deepcopy(model.network)
+    for name, table in network.tables.items():
+        table.rearrange(network.tensor(vocabularies[name].rows_in(model.vocabularies[name])))
+    return network, vocabularies

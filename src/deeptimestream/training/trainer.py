@@ -1,0 +1,55 @@
+"""One step of training, and the running average of the weights that becomes the model."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from deeptimestream.network import Network
+from deeptimestream.training.optimisers import RowAdagrad
+from deeptimestream.training.plan import Step
+
+AVERAGE_OVER = 0.5  # epochs
+AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
+
+
+class Trainer:
+    def __init__(self, network: Network, steps_an_epoch: int) -> None:
+        settings = network.settings
+        self.network, self.average = network.train(), copy.deepcopy(network).eval()
+        self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
+        dense = [p for name, p in network.named_parameters() if not name.startswith("embeddings.")]
+        self.dense = torch.optim.Adam(dense, settings.learning_rate, fused=True)
+        self.steps = 0
+        self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
+
+    def step(self, step: Step) -> Tensor:
+        """Learn from one batch. The target loss that comes back stays on the device."""
+        loss = self.backward(step)
+        self.update()
+        return loss
+
+    def backward(self, step: Step) -> Tensor:
+        logits, auxiliary_loss = self.network(step.batch, step.clicked)
+        loss = binary_cross_entropy_with_logits(logits, self.network.tensor(step.label))
+        (loss + auxiliary_loss).backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        self.dense.step()
+        self.sparse.step()
+        self.dense.zero_grad()
+        self.steps += 1
+        if self.steps - self._averaged_at >= max(self._steps_an_epoch / AVERAGINGS_AN_EPOCH, 2):
+            self.fold_into_average()
+
+    @torch.no_grad()
+    def fold_into_average(self) -> None:
+        memory = min(AVERAGE_OVER * self._steps_an_epoch, self.steps / 4)
+        share = min((self.steps - self._averaged_at) / max(memory, 1), 1)
+        self._averaged_at = self.steps
+        ours, theirs = self.average.state_dict(), self.network.state_dict()
+        for name, average in ours.items():
+            if average.is_floating_point():
+                average.lerp_(theirs[name], share)
