@@ -13,11 +13,14 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+
+WIDE_REGISTERS = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 Lanes = Any  # a vector, inside a kernel
 
@@ -69,14 +72,25 @@ def lanes_below(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", INTS(list(range(LANES))), count)
 
 
-def masked_load(builder: Any, pointer: Any, mask: Any) -> Any:
+def masked_load(builder: Any, pointer: Any, mask: Any | None) -> Any:
     pointer = builder.bitcast(pointer, FLOATS.as_pointer())
+    if mask is None:
+        return builder.load(pointer, align=4)
     return call(builder, "masked.load.v16f32.p0", FLOATS, pointer, INT(4), mask, FLOATS(0.0))
 
 
-def masked_store(builder: Any, value: Any, pointer: Any, mask: Any) -> None:
+def masked_store(builder: Any, value: Any, pointer: Any, mask: Any | None) -> None:
     pointer = builder.bitcast(pointer, FLOATS.as_pointer())
-    call(builder, "masked.store.v16f32.p0", ir.VoidType(), value, pointer, INT(4), mask)
+    if mask is None:
+        builder.store(value, pointer, align=4)
+    elif WIDE_REGISTERS:
+        call(builder, "masked.store.v16f32.p0", ir.VoidType(), value, pointer, INT(4), mask)
+    else:  # without AVX-512 a masked store is slow, so whole vectors go around it
+        with builder.if_else(builder.extract_element(mask, INT(LANES - 1))) as (whole, part):
+            with whole:
+                masked_store(builder, value, pointer, None)
+            with part:
+                call(builder, "masked.store.v16f32.p0", ir.VoidType(), value, pointer, INT(4), mask)
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -217,3 +231,8 @@ def cos_turns(turns: Lanes) -> Lanes:
     tail = 1 / 120 + x2 * (-1 / 5040 + x2 * (1 / 362880 + x2 * (-1 / 39916800)))
     sine = x * (1 + x2 * (-1 / 6 + x2 * tail))
     return 1 - 2 * sine * sine
+
+
+@inline
+def accumulate(matrix: Any, row: int, column: int, value: Lanes) -> None:
+    store(matrix, row, column, load(matrix, row, column) + value)

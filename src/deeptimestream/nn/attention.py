@@ -1,8 +1,10 @@
 """DIN's local activation unit."""
 
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from deeptimestream.kernels.attention import FusedAttention
+from deeptimestream.kernels.launch import fusable
+from deeptimestream.nn.perceptron import linear
 from deeptimestream.nn.windows import Windows
 
 HIDDEN = (80, 40)
@@ -22,12 +24,16 @@ class Attention(nn.Module):
         # Only the product's share of the first layer has to be worked out for every pair.
         on_query, on_key, on_difference, on_product = self.first.weight.chunk(4, dim=1)
         from_query = linear(query, on_query + on_difference, self.first.bias)
-        on_key = on_key - on_difference
+        from_key = linear(keys, on_key - on_difference, keys.new_zeros(HIDDEN[0]))
+        if fusable(query):
+            network = on_product, self.second.weight, self.second.bias, self.third.weight
+            return FusedAttention.apply(
+                query, from_query, keys, from_key, *network, *windows.layout
+            )
 
         window, event = windows.pairs
-        hidden = linear(query.index_select(0, window) * keys.index_select(0, event), on_product)
-        hidden = hidden + from_query.index_select(0, window)
-        hidden = hidden + linear(keys, on_key).index_select(0, event)
+        hidden = (query.index_select(0, window) * keys.index_select(0, event)) @ on_product.T
+        hidden = hidden + from_query.index_select(0, window) + from_key.index_select(0, event)
         logits = self.third(self.second(hidden.relu()).relu()).squeeze(1).to(query.dtype)
         peak = query.new_full((query.shape[0],), -1e30)
         peak = peak.scatter_reduce(0, window, logits.detach(), "amax")

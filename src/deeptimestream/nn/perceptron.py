@@ -1,10 +1,20 @@
 """Dense layers."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from deeptimestream.kernels.launch import fusable
+from deeptimestream.kernels.perceptron import FusedPerceptron
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if fusable(x):
+        return FusedPerceptron.apply(x, weight, bias, None)[0]
+    return nn.functional.linear(x, weight, bias)
 
 
 class Dice(nn.Module):
@@ -58,6 +68,20 @@ class Perceptron(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         x = torch.cat(parts, dim=1)
+        if fusable(x):
+            return self._fused(x)
         for layer, activation in zip(self.layers, self.activations, strict=False):
             x = activation(layer(x))
         return self.layers[-1](x)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        dice: list[Any] = list(self.activations)
+        gates = [*(torch.stack([each.alpha, *each.gate()]) for each in dice), None]
+        layers = [
+            (each.weight, each.bias, gate) for each, gate in zip(self.layers, gates, strict=True)
+        ]
+        output, *hidden = FusedPerceptron.apply(x, *chain.from_iterable(layers))
+        if self.training:
+            for each, seen in zip(dice, hidden, strict=True):
+                each.observe(seen)
+        return output

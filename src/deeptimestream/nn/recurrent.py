@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from deeptimestream.kernels.launch import fusable
+from deeptimestream.kernels.recurrent import FusedRecurrence
+from deeptimestream.nn.perceptron import linear
 from deeptimestream.nn.windows import Windows
 
 
@@ -17,6 +20,8 @@ class Recurrence(nn.Module):
 
     def states(self, events: Tensor, windows: Windows) -> Tensor:
         """The state after each pair."""
+        if fusable(events):
+            return self._fused(events, windows, None)
         inputs, mask = windows.padded(self.from_input(events))
         states = self._unroll(inputs, mask.to(events.dtype))
         window, event = windows.pairs
@@ -25,6 +30,8 @@ class Recurrence(nn.Module):
 
     def final(self, events: Tensor, windows: Windows, attention: Tensor) -> Tensor:
         """The state at the end of each window, given each pair's attention."""
+        if fusable(events):
+            return self._fused(events, windows, attention)
         inputs, _ = windows.padded(self.from_input(events))
         return self._unroll(inputs, windows.packed.padded(attention)[0])[:, -1]
 
@@ -34,6 +41,13 @@ class Recurrence(nn.Module):
         state_reset, state_update, state_proposal = self.from_state(state).chunk(3, dim=1)
         proposal = (proposal + (reset + state_reset).sigmoid() * state_proposal).tanh()
         return state + attention[:, None] * (update + state_update).sigmoid() * (proposal - state)
+
+    def _fused(self, events: Tensor, windows: Windows, attention: Tensor | None) -> Tensor:
+        inputs = linear(events, self.from_input.weight, self.from_input.bias)
+        weights = self.from_state.weight, self.from_state.bias
+        if not torch.is_grad_enabled():  # or the kernel keeps every state for a backward pass
+            weights = weights[0].detach(), weights[1].detach()
+        return FusedRecurrence.apply(attention, inputs, *weights, *windows.layout)
 
     def _unroll(self, inputs: Tensor, attention: Tensor) -> Tensor:
         """[windows, 1 + steps, size], beginning with the zero state."""

@@ -54,6 +54,10 @@ class Windows:
         """The same windows, on a table that has a row for each pair."""
         return replace(self, start=self.offset)
 
+    @property
+    def layout(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.start, self.length, self.offset
+
     def sum(self, values: Tensor) -> Tensor:
         """[pairs, ...] to [moments, ...]."""
         zeros = values.new_zeros(self.length.shape[0], *values.shape[1:])

@@ -1,0 +1,121 @@
+"""When the kernels are used, and how their work is shared among PyTorch's threads."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from deeptimestream.arrays import Array
+
+Result = TypeVar("Result")
+
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_WORTH_A_THREAD = 4_000_000  # multiply-adds
+_plain = ContextVar("plain", default=False)
+_pool = threading.Lock()
+
+
+def fusable(x: Tensor) -> bool:
+    """Whether a kernel can stand in for the plain form."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and in_float32 and not _plain.get()
+
+
+@contextmanager
+def plain_forms() -> Iterator[None]:
+    """Run plain PyTorch in place of the kernels, as a GPU and the export do."""
+    token = _plain.set(True)
+    try:
+        yield
+    finally:
+        _plain.reset(token)
+
+
+def array(tensor: Tensor) -> Array:
+    return tensor.detach().contiguous().numpy()
+
+
+def floats(*shape: int) -> Array:
+    """Uninitialised, from PyTorch's allocator, which aligns to the cache line."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
+def zeros(*shape: int) -> Array:
+    return np.zeros(shape, dtype=np.float32)
+
+
+def _parts(work: float) -> int:
+    return max(min(torch.get_num_threads(), int(work // _WORTH_A_THREAD)), 1)
+
+
+def split_rows(rows: int, cost: int) -> list[slice]:
+    """Even shares, where a row takes `cost` multiply-adds."""
+    parts = _parts(rows * cost)
+    return [slice(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)]
+
+
+def split_windows(start: Array, length: Array, cost: int, apart: bool) -> list[slice]:
+    """Shares of about as many pairs. If `apart`, no event is in two of them, so each may write."""
+    parts = _parts((int(length.sum()) + len(length)) * cost)
+    if parts == 1:
+        return [slice(0, len(length))]
+    work = np.cumsum(length + 1)
+    cuts = np.searchsorted(work, work[-1] * np.arange(1, parts) / parts)
+    if apart:
+        ended, begins = np.maximum.accumulate(start + length), np.minimum.accumulate(start[::-1])
+        allowed = np.append(np.flatnonzero(ended[:-1] <= begins[::-1][1:]) + 1, len(length))
+        cuts = allowed[np.searchsorted(allowed, cuts)]
+    return [
+        slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(length)]) if ends[0] < ends[1]
+    ]
+
+
+def run(work: Callable[[slice], Result], shares: list[slice]) -> list[Result]:
+    """`work` on every share at once.
+
+    PyTorch's OpenMP threads spin between operations, so a second pool would fight them for the
+    cores. Numba's parallel loop runs on those same threads; it only calls back into `work`.
+    """
+    if len(shares) == 1 or not _pool.acquire(blocking=False):
+        return [work(share) for share in shares]
+    results: list[Any] = [None] * len(shares)
+
+    def callback(part: int) -> None:
+        try:
+            results[part] = work(shares[part])
+        except BaseException as error:  # it cannot pass through C
+            results[part] = error
+
+    try:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
+            torch.set_num_threads(threads)
+        _fan_out(_CALLBACK(callback), len(shares))
+    finally:
+        _pool.release()
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def summed(results: list[list[Array]]) -> list[Tensor]:
+    """Each share's gradients for the weights, added up in a fixed order."""
+    return [torch.from_numpy(sum(shares[1:], shares[0])) for shares in zip(*results, strict=True)]
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def _fan_out(callback: Any, parts: int) -> None:
+    for part in numba.prange(parts):
+        callback(np.int64(part))

@@ -1,0 +1,88 @@
+"""Weighted sums over windows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from deeptimestream.arrays import Array
+from deeptimestream.kernels.launch import array, floats, run, split_windows, zeros
+from deeptimestream.kernels.simd import LANES, accumulate, inline, kernel, load, splat, store, total
+
+_UNWEIGHTED = zeros(0)
+_ONE = np.float32(1)
+_COST = 16  # of an element, in multiply-adds: these loops wait for memory
+
+
+class FusedPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, events: Tensor, weights: Tensor | None, *windows: Tensor) -> Tensor:
+        """`windows` is their start, length and offset."""
+        start, length, offset = map(array, windows)
+        values, scale = array(events), _UNWEIGHTED if weights is None else array(weights)
+        out = floats(len(start), values.shape[1])
+        shares = split_windows(start, length, _COST * values.shape[1], apart=False)
+        run(lambda s: _forward(values, scale, start[s], length[s], offset[s], out[s]), shares)
+        ctx.arrays = values, scale, start, length, offset
+        return torch.from_numpy(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, scale, start, length, offset = ctx.arrays
+        d_out, d_values, d_scale = array(gradient), zeros(*values.shape), floats(len(scale))
+
+        def work(s: slice) -> None:
+            _backward(values, scale, start[s], length[s], offset[s], d_out[s], d_values, d_scale)
+
+        run(work, split_windows(start, length, 2 * _COST * values.shape[1], apart=True))
+        d_weights = torch.from_numpy(d_scale) if ctx.needs_input_grad[1] else None
+        return torch.from_numpy(d_values), d_weights, None, None, None
+
+
+@inline
+def dot(a: Array, row: int, b: Array, other_row: int) -> float:
+    products = splat(0)
+    for column in range(0, a.shape[1], LANES):
+        products += load(a, row, column) * load(b, other_row, column)
+    return total(products)
+
+
+@kernel
+def _forward(
+    values: Array, scale: Array, start: Array, length: Array, offset: Array, out: Array
+) -> None:
+    for window in range(len(start)):
+        first, pair = start[window], offset[window]
+        for column in range(0, values.shape[1], LANES):
+            pooled = splat(0)
+            for i in range(length[window]):
+                pooled += load(values, first + i, column) * (
+                    scale[pair + i] if len(scale) else _ONE
+                )
+            store(out, window, column, pooled)
+
+
+@kernel
+def _backward(
+    values: Array,
+    scale: Array,
+    start: Array,
+    length: Array,
+    offset: Array,
+    d_out: Array,
+    d_values: Array,
+    d_scale: Array,
+) -> None:
+    for window in range(len(start)):
+        first, pair = start[window], offset[window]
+        for column in range(0, values.shape[1], LANES):
+            d = load(d_out, window, column)
+            for i in range(length[window]):
+                accumulate(
+                    d_values, first + i, column, d * (scale[pair + i] if len(scale) else _ONE)
+                )
+        for i in range(length[window] if len(scale) else 0):
+            d_scale[pair + i] = dot(values, first + i, d_out, window)
