@@ -125,7 +125,7 @@ def table_of(columns: Mapping[str, pa.Array | pa.ChunkedArray], rows: int) -> pa
 
 def _typed(value: object, name: str, kind: Kind) -> object:
     cell = text(value)
-    try:
-        return cell and READERS[kind](cell)  # type: ignore[operator]
+    try:  # JSON can carry half a surrogate pair, which does not encode
+        return cell and READERS[kind](cell.encode().decode())  # type: ignore[operator]
     except ValueError as error:
         raise InputError(f"{name}: {quoted(cell)} {error}.") from None

@@ -20,7 +20,7 @@ def as_text(column: pa.Array) -> pa.Array:
     """`cells.text` for a column of any type."""
     if pa.types.is_dictionary(column.type):
         return as_text(column.dictionary).take(column.indices)
-    if pa.types.is_nested(column.type):
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
         return pa.array(map(cells.text, column.to_pylist()), pa.string())
     if pa.types.is_floating(column.type):
         exact = 2**53 if column.type == pa.float64() else 2**24

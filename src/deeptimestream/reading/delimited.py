@@ -1,6 +1,7 @@
 """CSV and its relatives. Every cell is read as text, and every row must fit the header."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from itertools import islice
@@ -19,7 +20,7 @@ from deeptimestream.reading.limits import MAX_LINE_BYTES, MAX_PREAMBLE_LINES
 from deeptimestream.reading.sheet import Sheet
 from deeptimestream.reading.writing import unguard
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|,"  # the comma is the likeliest to be part of a name
 _LONGEST_HEADER = 100_000
 
 
@@ -30,8 +31,10 @@ def delimited_sheet(path: Path, known: Collection[str]) -> Sheet:
     ]
     anywhere = str.maketrans(_DELIMITERS, "\n" * len(_DELIMITERS), "\"'")
     at = find_header(str(path), [line.translate(anywhere).split("\n") for line in top], known)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     try:
-        delimiter = csv.Sniffer().sniff(top[at].replace('"', ""), _DELIMITERS).delimiter
+        delimiter = sniffer.sniff(re.sub('"[^"]*"', "name", top[at]), _DELIMITERS).delimiter
     except csv.Error:
         raise InputError(
             f"{path} starts with {quoted(top[at])}, which is not a header of columns separated "

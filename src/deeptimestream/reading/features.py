@@ -27,7 +27,8 @@ def infer_kind(name: str, sample: list[str]) -> Kind:
     sample = [cell for cell in sample if cell.lower() not in cells.MISSING]
     if name == "category":
         return "categorical"
-    if any(_is_list(cell, bool(named & _LISTS)) for cell in sample):
+    lists = sum(_is_list(cell, bool(named & _LISTS)) for cell in sample)
+    if lists > (0 if named & _LISTS else 0.05 * len(sample)):  # prose has the odd "|" too
         return "multi"
     numbers = [cell for cell in sample if cells.readings(cell)]
     if not numbers or named & _CODES or len(numbers) < 0.9 * len(sample):

@@ -1,19 +1,21 @@
 """Tables in memory: pandas, Polars, Arrow, dicts of columns and lists of dicts."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import cells
-from deeptimestream.reading.records import record_sheet
 from deeptimestream.reading.sheet import BATCH_ROWS, Sheet
 
 
 def memory_sheet(source: Any, name: str) -> Sheet:
     if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
-        return record_sheet(name, lambda: source)
+        headers = dict.fromkeys(header for row in source for header in row)
+        source = {header: [row.get(header) for row in source] for header in headers}
     if hasattr(source, "reset_index") and any(source.index.names):  # pandas, keyed by its index
         source = source.reset_index(drop=set(source.index.names) <= set(source.columns))
     try:
@@ -27,6 +29,8 @@ def memory_sheet(source: Any, name: str) -> Sheet:
             f"Cannot read {name} from this {type(source).__name__}: {error}. Pass paths, a pandas, "
             "Polars or Arrow table, a dict of equally long columns or a list of dicts."
         ) from None
+    if not table.num_columns:
+        raise InputError(f"There is nothing in {name}. It needs at least one row.")
     return table_sheet(name, table)
 
 
@@ -37,7 +41,12 @@ def table_sheet(name: str, table: pa.Table) -> Sheet:
 def _array(column: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return pa.array(map(cells.text, column), pa.string())
+    if isinstance(column, str | bytes):
+        raise TypeError(f"{column!r} is one value, not a column")
+    # Arrow would take 1798761600 beside a datetime for microseconds, and a naive time for UTC.
+    objects = column if getattr(column, "dtype", object) == np.dtype(object) else ()
+    forms = {(type(v), getattr(v, "tzinfo", None) is None) for v in objects if v is not None}
+    if len(forms) <= 1:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(column, from_pandas=True)
+    return pa.array(map(cells.text, column), pa.string())

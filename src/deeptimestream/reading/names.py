@@ -29,11 +29,13 @@ def key(name: str) -> str:
 
 
 def feature_name(header: str) -> str:
-    return re.sub(r"\W+", "_", header.casefold()).strip("_") or header.strip()
+    """`Author ID` and `authorId` become `author_id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)
+    return re.sub(r"\W+", "_", spaced.casefold()).strip("_") or header.strip()
 
 
 def words(name: str) -> set[str]:
-    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return set(re.findall(r"[^\W\d_]+", feature_name(name)))
 
 
 def spellings(role: str) -> list[set[str]]:

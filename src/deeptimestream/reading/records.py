@@ -1,4 +1,4 @@
-"""Tables that arrive a row at a time: JSON Lines, spreadsheets and Python records."""
+"""Tables that arrive a row at a time: JSON Lines and spreadsheets."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -49,7 +49,10 @@ def json_records(path: Path, parse: Callable[[str], Any] = from_json) -> Iterato
 
 def spreadsheet_sheet(path: Path, known: Collection[str]) -> Sheet:
     with CalamineWorkbook.from_path(path) as book:
-        tabs = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+        tabs = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
+            for name in book.sheet_names
+        }
     filled = {name: rows for name, rows in tabs.items() if rows}
     if len(filled) > 1:
         raise InputError(

@@ -119,7 +119,7 @@ _ALWAYS = ("user", "item", "time")
 
 
 def _labels_in(column: pa.Array) -> set[int | None]:
-    if pa.types.is_nested(column.type):
+    if pa.types.is_nested(column.type) or "binary" in str(column.type):
         return {None}
     distinct = as_text(column).drop_null().unique()[:20].to_pylist()
     words = (cells.category(cell).lower() for cell in distinct)

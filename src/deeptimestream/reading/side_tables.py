@@ -13,6 +13,8 @@ from deeptimestream.reading.columns import as_ids, as_text
 from deeptimestream.reading.names import feature_name, key
 from deeptimestream.reading.sheet import Sheet, listed
 
+_NAMELESS = ("unnamed_", "index_level_")  # a data frame's index, or an empty margin
+
 
 @dataclass(frozen=True)
 class SideTable:
@@ -70,8 +72,8 @@ def _features(
         for column in sheet.columns
         if column != id_column
     }
-    if wanted is None:  # a column with no name is a data frame's index or an empty margin
-        return {name: header for header, name in names.items() if not name.startswith("unnamed")}
+    if wanted is None:
+        return {name: header for header, name in names.items() if not name.startswith(_NAMELESS)}
     spelled = {key(name): name for name in wanted}
     return {
         spelled.get(key(name), name): header

@@ -8,7 +8,7 @@ from deeptimestream.data.schema import Schema
 from deeptimestream.reading.columns import as_ids, as_labels, as_text
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.sheet import Rows
-from deeptimestream.reading.times import AmbiguousDateError, read_times, settle_date_order
+from deeptimestream.reading.times import DateOrderNeededError, read_times, settle_date_order
 from deeptimestream.reading.workspace import Spool, Workspace
 
 
@@ -33,8 +33,8 @@ def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> tuple[Spoo
 
     try:
         events = space.spool("events", layout, batches())
-    except AmbiguousDateError:
-        order = settle_date_order(_time_texts(logs), logs[0].sheet.name)
+    except DateOrderNeededError as date:
+        order = settle_date_order(_time_texts(logs), str(date))
         return stage(space, logs, schema.model_copy(update={"date_order": order}))
     return events, schema.model_copy(update={"filtered_rows": total - events.rows})
 

@@ -33,8 +33,8 @@ _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 _UNREADABLE = "is not a time. Use Unix time or ISO text such as 2027-01-31 21:00:00"
 
 
-class AmbiguousDateError(Exception):
-    """A date such as 01/02/2027 was met before the order of day and month was known."""
+class DateOrderNeededError(Exception):
+    """A date such as 01/02/2027, the argument, was met before the schema had a date order."""
 
 
 def zone(name: str) -> tzinfo:
@@ -49,11 +49,13 @@ def zone(name: str) -> tzinfo:
 def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
     """One time, read as the cells of the schema's files are."""
     cell = cells.text(value) or ""
+    if schema.date_order is None and (order := _evident_order(cell)):
+        schema = schema.model_copy(update={"date_order": order})
     try:
         return _moment(cell, schema)
     except ValueError as error:
         raise InputError(f"{cells.quoted(cell)} {error}.") from None
-    except AmbiguousDateError:
+    except DateOrderNeededError:
         raise InputError(
             f"{cell!r} could be day-first or month-first. Write it as year-month-day."
         ) from None
@@ -73,18 +75,15 @@ def read_times(column: pa.Array, schema: Schema) -> pa.Array:
     return map_cells(as_text(column), lambda cell: _moment(cell, schema), pa.int64())
 
 
-def settle_date_order(texts: Iterable[pa.Array], where: str) -> DateOrder:
+def settle_date_order(texts: Iterable[pa.Array], example: str) -> DateOrder:
     """The order shown by the first date that can be read only one way."""
-    example = None
     for column in texts:
         for cell in column.drop_null().unique().to_pylist():
-            if date := _DAY_AND_MONTH.match(cell):
-                if order := _evident_order(date):
-                    return order
-                example = example or (cell if date[1] != date[3] else None)
+            if order := _evident_order(cell):
+                return order
     raise InputError(
-        f"{where}: dates such as {example!r} could be day-first or month-first. "
-        "Pass --date-order day-first or --date-order month-first."
+        f"Dates such as {example!r} could be day-first or month-first. Write them as "
+        "year-month-day, or train with --date-order day-first or --date-order month-first."
     )
 
 
@@ -161,9 +160,8 @@ def _from_calendar(moment: datetime, schema: Schema) -> int:
 
 def _calendar(cell: str, order: DateOrder | None) -> datetime:
     if date := _DAY_AND_MONTH.match(cell):
-        order = order or _evident_order(date)
         if order is None and int(date[1]) != int(date[3]):
-            raise AmbiguousDateError
+            raise DateOrderNeededError(cell)
         day, month = (date[1], date[3]) if order == "day-first" else (date[3], date[1])
         if int(month) > 12:
             raise ValueError(f"is not a {order} date. Write all dates one way, or see --date-order")
@@ -188,7 +186,10 @@ def _offset(name: str | None, seconds: int | None) -> int | None:
     return seconds
 
 
-def _evident_order(date: re.Match[str]) -> DateOrder | None:
+def _evident_order(cell: str) -> DateOrder | None:
+    """Dates with dots are day-first wherever they are written, unless they cannot be."""
+    if not (date := _DAY_AND_MONTH.match(cell)):
+        return None
     if int(date[1]) > 12 or (date[2] == "." and int(date[3]) <= 12):
         return "day-first"
     return "month-first" if int(date[3]) > 12 else None
