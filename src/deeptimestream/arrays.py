@@ -1,34 +1,67 @@
 """Array plumbing that the indexes share."""
 
-import tempfile
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from deeptimestream.kernels.simd import inline
 
 Array = NDArray[Any]
-Keep = Callable[[Array], Array]  # where a finished column goes to live: memory, or a mapped file
-LARGE = 5_000_000  # events
 
 
-def in_memory(array: Array) -> Array:
-    return array
+class Keep:
+    """Makes and holds columns as long as a log: here in memory, or `OnDisk` a block at a time."""
 
-
-def on_disk(array: Array) -> Array:
-    """The same values in a mapped temporary file, which the system may page out."""
-    if not array.size:
+    def __call__(self, array: Array) -> Array:
         return array
-    with tempfile.TemporaryFile() as file:
-        array.tofile(file)
-        return np.asarray(np.memmap(file, array.dtype, "c", shape=array.shape))
+
+    def blocks(self, size: int) -> list[slice]:
+        """At least one, so that a column with no rows still gets its type."""
+        return [slice(0, size)]
+
+    def join(self, blocks: Iterable[Sequence[Array]]) -> list[Array]:
+        """Whole columns, from a piece of each in every block."""
+        return [p[0] if len(p) == 1 else np.concatenate(p) for p in zip(*blocks, strict=True)]
+
+    def table(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+        return pa.Table.from_batches(batches, schema)
+
+    def order(self, *keys: Array) -> Array:
+        return stable_order(*keys)
+
+    def map(self, function: Callable[..., Array], *columns: Array) -> Array:
+        """`function(*columns)`, for a function that treats each row on its own."""
+        blocks = self.blocks(len(columns[0]))
+        return self.join([function(*(column[b] for column in columns))] for b in blocks)[0]
+
+    def copy(self, column: Array) -> Array:
+        return self.map(np.copy, column)
+
+    def take(self, column: Array, index: Array) -> Array:
+        return self.map(column.__getitem__, index)
+
+    def where(self, test: Callable[..., Array], *columns: Array) -> Array:
+        """The positions of the rows for which `test(*columns)` holds."""
+        return self.join(
+            [block.start + np.flatnonzero(test(*(column[block] for column in columns)))]
+            for block in self.blocks(len(columns[0]))
+        )[0]
 
 
-def keeper_for(events: int) -> Keep:
-    return on_disk if events > LARGE else in_memory
+in_memory = Keep()
+
+
+def digest(*arrays: Array) -> str:
+    """A name for these types, shapes and values."""
+    hasher = hashlib.sha256()
+    for array in arrays:
+        hasher.update(f"{array.dtype}{array.shape}".encode())
+        hasher.update(np.ascontiguousarray(array).data)
+    return hasher.hexdigest()[:32]
 
 
 def stable_order(*keys: Array) -> Array:
@@ -40,7 +73,8 @@ def stable_order(*keys: Array) -> Array:
     if size < 2048:
         return np.lexsort(keys[::-1])
     low_bits = size.bit_length()
-    order = positions = np.arange(size, dtype=np.int32 if low_bits < 32 else np.int64)
+    positions: Array = np.arange(size, dtype=np.int32 if low_bits < 32 else np.int64)
+    order = positions
     for key in reversed(keys):
         if order is positions and (key[1:] >= key[:-1]).all():
             continue
@@ -99,10 +133,16 @@ class Growing:
     """An array that is appended to in amortised constant time. It never writes to its seed."""
 
     def __init__(self, seed: Array) -> None:
-        self._buffer = self.values = seed
+        self._seed = self._buffer = self.values = seed
 
     def __deepcopy__(self, memo: object) -> "Growing":
         return Growing(self.values)
+
+    def put(self, index: Array, values: Array) -> None:
+        """Overwrite in place, which copies that were taken of this array will see."""
+        if self._buffer is self._seed:
+            self._buffer = self.values = self._seed.copy()
+        self.values[index] = values
 
     def extend(self, more: Array) -> None:
         size, needed = len(self.values), len(self.values) + len(more)

@@ -1,11 +1,14 @@
-"""Writing a folder all at once, over nothing but an earlier folder of the same kind."""
+"""The product's own folders: written all at once, over nothing else, and checked when read."""
 
+import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from deeptimestream.errors import InputError
 
@@ -37,8 +40,7 @@ def replacing(path: Path, marker: str) -> Iterator[Path]:
     try:
         yield new
         for file in filter(Path.is_file, new.rglob("*")):
-            with file.open("r+b") as handle:
-                os.fsync(handle.fileno())
+            flush(file)
         if path.exists():
             path.rename(old)
         new.rename(path)
@@ -52,3 +54,50 @@ def replacing(path: Path, marker: str) -> Iterator[Path]:
             if not (path / entry.name).exists():
                 entry.rename(path / entry.name)
         shutil.rmtree(old)
+
+
+def flush(file: Path) -> None:
+    with file.open("r+b") as handle:
+        os.fsync(handle.fileno())
+
+
+@contextmanager
+def reading(folder: Path, marker: str, newest: int, kind: str, fix: str) -> Iterator[Any]:
+    """The JSON in `marker`. Whatever goes wrong within is reported as damage to the folder."""
+    try:
+        manifest = json.loads((folder / marker).read_bytes())
+        if manifest["format"] > newest:
+            raise InputError(
+                f"{folder} has format {manifest['format']}, newer than this version's {newest}. "
+                "Upgrade deep-time-stream."
+            )
+        yield manifest
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"The {kind} {folder} is damaged ({cause}). Copy it again, or {fix}."
+        ) from error
+
+
+def checksums(folder: Path) -> dict[str, int]:
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+
+
+def verify(folder: Path, expected: dict[str, int]) -> None:
+    present = {file.relative_to(folder).as_posix() for file in folder.rglob("*")}
+    for name, checksum in expected.items():
+        if name not in present:
+            raise ValueError(f"{name} is missing")
+        if _checksum(folder / name) != checksum:
+            raise ValueError(f"{name} is not as it was saved")
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as handle:
+        while block := handle.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

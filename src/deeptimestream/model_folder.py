@@ -1,7 +1,6 @@
 """The model folder: its files, its format version, and the checks on reading one."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +9,21 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.storage import load_log, load_vocabularies, save_log, save_vocabularies
+from deeptimestream.data.storage import (
+    load_log,
+    load_table,
+    load_vocabularies,
+    save_log,
+    save_vocabularies,
+)
 from deeptimestream.errors import InputError
+from deeptimestream.folders import checksums, reading, verify
 from deeptimestream.network import Network
-from deeptimestream.record import Record
+from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
 
 FORMAT = 1
@@ -42,21 +49,30 @@ class _Manifest(BaseModel):
     checksums: dict[str, int]  # CRC-32 of each file that scoring needs
 
 
+def save_tensors(
+    tensors: dict[str, Tensor], path: Path, notes: dict[str, str] | None = None
+) -> None:
+    try:
+        save_file(tensors, path, notes)
+    except SafetensorError as error:  # what it makes of a full disk
+        raise OSError(f"Cannot write {path}: {error}") from None
+
+
 def write_parts(parts: Parts, folder: Path) -> None:
     network = parts.network
-    save_file(network.state_dict(), folder / "weights.safetensors")
+    save_tensors(network.state_dict(), folder / "weights.safetensors")
     save_vocabularies(parts.vocabularies, folder / "vocabularies.parquet")
     save_log(parts.log, folder / "log")
-    files = sorted(filter(Path.is_file, folder.rglob("*")))
     manifest = _Manifest(
         format=FORMAT,
         settings=network.settings,
         span=network.span,
         record=parts.record,
-        checksums={file.relative_to(folder).as_posix(): _checksum(file) for file in files},
+        checksums=checksums(folder),
     )
     (folder / MARKER).write_text(manifest.model_dump_json(indent=2))
     (folder / "metrics.json").write_text(json.dumps(parts.record.metrics, indent=2))
+    (folder / CURVES).write_text(curves_csv(map(Epoch.figures, parts.record.curve)))
     if parts.test_predictions is not None:
         pq.write_table(parts.test_predictions, folder / PREDICTIONS)
 
@@ -66,41 +82,17 @@ def read_parts(folder: Path) -> Parts:
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
         )
-    try:
-        return _read_parts(folder)
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"The model folder {folder} is damaged ({cause}). Copy it again, or train anew."
-        ) from error
+    with reading(folder, MARKER, FORMAT, "model folder", "train anew") as stored:
+        try:
+            return _read_parts(folder, _Manifest.model_validate(stored))
+        except SafetensorError as error:
+            raise ValueError(error) from None
 
 
-def _read_parts(folder: Path) -> Parts:
-    stored = json.loads((folder / MARKER).read_bytes())
-    if stored["format"] > FORMAT:
-        raise InputError(
-            f"{folder} has format {stored['format']}, newer than this version's {FORMAT}. "
-            "Upgrade deep-time-stream."
-        )
-    manifest = _Manifest.model_validate(stored)
-    present = {file.relative_to(folder).as_posix() for file in folder.rglob("*")}
-    for name, checksum in manifest.checksums.items():
-        if name not in present:
-            raise ValueError(f"{name} is missing")
-        if _checksum(folder / name) != checksum:
-            raise ValueError(f"{name} is not as it was saved")
+def _read_parts(folder: Path, manifest: _Manifest) -> Parts:
+    verify(folder, manifest.checksums)
     log, vocabularies = load_log(folder / "log"), load_vocabularies(folder / "vocabularies.parquet")
     network = Network(manifest.settings, log.schema, vocabularies, manifest.span)
     network.load_state_dict(load_file(folder / "weights.safetensors"))
-    predictions = pq.ParquetFile(folder / PREDICTIONS).read() if PREDICTIONS in present else None
+    predictions = load_table(folder / PREDICTIONS) if (folder / PREDICTIONS).is_file() else None
     return Parts(network.eval(), vocabularies, log, manifest.record, predictions)
-
-
-def _checksum(file: Path) -> int:
-    checksum = 0
-    with file.open("rb") as handle:
-        while block := handle.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

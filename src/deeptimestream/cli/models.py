@@ -45,19 +45,15 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Score candidates. Each row sees only the events before its own time."""
+    from deeptimestream.candidates import scored_rows
+    from deeptimestream.disk import scratch
     from deeptimestream.model import load
-    from deeptimestream.reading import read_candidates, write_table
+    from deeptimestream.reading import write_table
 
-    model = load(folder, device)
-    if events:
-        model = model.with_events(events)
-    rows, log = read_candidates(candidates, model.schema)
-    if "score" in rows.column_names:  # kept, under a name that is free
-        old = "previous_score"
-        while old in rows.column_names:
-            old = f"previous_{old}"
-        rows = rows.rename_columns({"score": old})
-    write_table(rows.append_column("score", [model.score_log(log)]), out)
+    with scratch(out):
+        model = load(folder, device)
+        rows = scored_rows(model.with_events(events) if events else model, candidates)
+        write_table(rows, out)
     if as_json:
         print(json.dumps({"rows": len(rows), "out": str(out)}))
     note(f"Wrote {len(rows):,} scores to {out}.")

@@ -1,17 +1,44 @@
-"""`dts train`."""
+"""`dts prepare`, `dts train` and `dts update`."""
 
 import json
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from deeptimestream.cli.models import ModelFolder, SideTable
 from deeptimestream.cli.output import format_metrics, note
 from deeptimestream.cli.reading import JsonFlag, Reader, format_lines, reads_events
+from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_beside
 from deeptimestream.cli.settings import Device, takes_settings
 from deeptimestream.folders import check_replaceable
 from deeptimestream.units import format_time
+
+if TYPE_CHECKING:
+    from deeptimestream.model import Model
+
+
+@reads_events
+def prepare(
+    read: Reader,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Read and sort a large log once. `train` and `compare` take the folder in its place."""
+    from deeptimestream.data.prepared import MARKER
+    from deeptimestream.disk import scratch
+    from deeptimestream.reading import describe
+    from deeptimestream.training.prepare import prepare
+
+    check_replaceable(out, MARKER)
+    with scratch(out, read.options.get("memory_limit")) as folder:
+        log = read(folder=folder)
+        note(format_lines(describe(log, short=True).lines()))
+        prepare(log, out)
+    if as_json:
+        print(json.dumps({"events": len(log), "out": str(out)}))
+    note(f"Prepared in {out}. Train on it with `dts train {out} --out MODEL`.")
 
 
 @reads_events
@@ -19,35 +46,91 @@ from deeptimestream.units import format_time
 def train(
     read: Reader,
     settings: dict[str, Any],
-    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")],
+    out: Out,
     init_from: Annotated[
         Path | None, typer.Option(metavar="MODEL", help="Start from this trained model.")
     ] = None,
     refit: Annotated[
         bool, typer.Option("--refit", help="After testing, learn from the newest events too.")
     ] = False,
+    resume: Resume = False,
+    checkpoint_every: CheckpointEvery = None,
+    tensorboard: TensorBoard = None,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on a log, and test it on the newest events."""
-    from deeptimestream.model_folder import MARKER
     from deeptimestream.reading import describe
     from deeptimestream.training.train import train
 
-    check_replaceable(out, MARKER)
-    started = time.perf_counter()
-    log = read()
-    reading_seconds = time.perf_counter() - started
-    note(format_lines(describe(log, short=True).lines()))
-    model = train(log, init_from=init_from, refit=refit, device=device, **settings)
-    model.metrics["train"]["prepare_seconds"] += reading_seconds
-    model.save(out)
-
-    results = {part: model.metrics[part] for part in ("valid", "test")}
-    labelled = model.schema.labelled
-    print(json.dumps(model.metrics, indent=2) if as_json else format_metrics(results, labelled))
-    note(
-        f"Saved to {out}. It has learned from events up to {format_time(model.record.learned_until)}."
-    )
+    with working_beside(out, resume, read.options.get("memory_limit")) as site:
+        started = time.perf_counter()
+        log = read(folder=site.scratch)
+        reading_seconds = time.perf_counter() - started
+        if site.leads:
+            note(format_lines(describe(log, short=True).lines()))
+        model = train(
+            log,
+            init_from=init_from,
+            refit=refit,
+            device=device,
+            run_folder=site.run_folder,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            tensorboard=tensorboard,
+            **settings,
+        )
+        if not site.leads:
+            return
+        model.metrics["train"]["prepare_seconds"] += reading_seconds
+        model.save(out)
+    _report(model, {part: model.metrics[part] for part in ("valid", "test")}, out, as_json)
     if not refit:
         note("The validation and test events were held out; --refit learns from them too.")
+
+
+def update(
+    folder: ModelFolder,
+    events: Annotated[list[Path], typer.Argument(help="New events. They may overlap the old.")],
+    out: Out,
+    items: SideTable = None,
+    users: SideTable = None,
+    resume: Resume = False,
+    checkpoint_every: CheckpointEvery = None,
+    tensorboard: TensorBoard = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Sort on disk past this size, as in 2GB.")
+    ] = None,
+    device: Device = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure a model on new events, then let it learn from them."""
+    from deeptimestream.model import load
+    from deeptimestream.training.update import read_new, update
+
+    with working_beside(out, resume, memory_limit) as site:
+        model = load(folder)
+        model = update(
+            model,
+            read_new(model, events, items, users),
+            device=device,
+            run_folder=site.run_folder,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            tensorboard=tensorboard,
+        )
+        if not site.leads:
+            return
+        model.save(out)
+    done = model.metrics["update"]
+    note(f"{done['new_events']:,} events were new, and {done['repeated_events']:,} already known.")
+    _report(model, {"before the update": done["before"]} if done["before"] else {}, out, as_json)
+
+
+def _report(model: "Model", results: dict[str, Any], out: Path, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(model.metrics, indent=2))
+    elif results:
+        print(format_metrics(results, model.schema.labelled))
+    until = format_time(model.record.learned_until)
+    note(f"Saved to {out}. It has learned from events up to {until}.")

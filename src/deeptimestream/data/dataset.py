@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, changes, frozen, keeper_for, stable_order
+from deeptimestream.arrays import Array, Keep, frozen, in_memory
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.batches import Rows
 from deeptimestream.data.entities import Entities, Vocabularies, fit_vocabularies
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.negatives import NONE_LEFT, Negatives
+from deeptimestream.data.prepared import PreparedLog
 from deeptimestream.data.splits import PART_NAMES, TRAIN, split_by_last, split_by_time
 from deeptimestream.data.timelines import Segment
 from deeptimestream.data.vocabulary import Bags
+from deeptimestream.disk import keeper_for
 from deeptimestream.errors import InputError
 from deeptimestream.kernels.simd import kernel
 from deeptimestream.settings import Settings
@@ -39,18 +41,21 @@ class Dataset:
     ) -> None:
         """Vocabularies come from the training part, unless a model brings its own."""
         _check_protocol(log, settings)
-        self.log, self.settings, keep = log, settings, keep or keeper_for(len(log))
+        keep = keep or keeper_for(len(log), log.orders if isinstance(log, PreparedLog) else None)
+        self.log, self.settings, self.keep = log, settings, keep
         paper = settings.protocol == "paper"
         ties = [] if paper else [log.item] if log.label is None else [log.item, log.label]
-        self.order = order = keep(stable_order(log.user, log.time, *ties))
-        self.user, self.item, self.time = (keep(c[order]) for c in (log.user, log.item, log.time))
-        self.label = None if log.label is None else keep(log.label[order])
-        self.tie = keep(_tie_breakers(self.user, self.time)) if paper else None
+        self.order = order = keep.order(log.user, log.time, *ties)
+        self.user, self.item, self.time = (
+            keep.take(column, order) for column in (log.user, log.item, log.time)
+        )
+        self.label = None if log.label is None else keep.take(log.label, order)
+        self.tie = _tie_breakers(self.user, self.time, keep) if paper else None
         if paper or settings.split == "last":
-            time = self.time if self.tie is None else self.time + self.tie
-            self.part = split_by_last(self.user, time, log.user_ids)
+            time = self.time if self.tie is None else keep.map(np.add, self.time, self.tie)
+            self.part = split_by_last(self.user, time, log.user_ids, keep)
         else:
-            self.part = split_by_time(self.time)
+            self.part = split_by_time(self.time, keep)
 
         if vocabularies is None:
             training = np.zeros(len(log), dtype=bool)
@@ -62,41 +67,45 @@ class Dataset:
         self.segment = Segment.of_sorted(*columns, self.entities.category, self.tie, keep)
         self.born = np.full(len(log.item_ids), NEVER)  # the time of each item's first event
         np.minimum.at(self.born, self.item, self.time)
-        self._keep = keep
 
     @cached_property
     def context(self) -> Bags | None:
         """A bag for each event, in the log's order."""
         if "context" not in self.vocabularies:
             return None
-        return Bags(*map(self._keep, self.vocabularies["context"].encode(self.log.context)))
+        encode, table = self.vocabularies["context"].encode, self.log.context
+        return Bags.of_blocks((encode(table[b]) for b in self.keep.blocks(len(table))), self.keep)
 
     @cached_property
     def negatives(self) -> Negatives | None:
         if self.label is not None:
             return None
-        return Negatives(self.segment.clicks, self.born, self.part, self.settings, self._keep)
+        return Negatives(self.segment.clicks, self.born, self.part, self.settings, self.keep)
 
     @cached_property
     def is_sample(self) -> Array:
         """Every impression is a sample; a click is one if it has a history."""
         if self.label is not None:
             return np.ones(len(self.label), dtype=bool)
-        time, first = self.segment.clicks.user_time, changes(self.user)
-        joined = np.zeros(len(self.log.user_ids), dtype=np.int64)
-        joined[self.user[first]] = time[first]
-        has_history = time > joined[self.user]
-        if self.settings.protocol == "paper":
-            return has_history
-        # No negative is as new as an item at its first click, so that click would give itself away.
-        return has_history & (self.time > self.born[self.item])
+        user_time, joined = self.segment.clicks.user_time, np.full(len(self.log.user_ids), NEVER)
+        np.minimum.at(joined, self.user, user_time)
+
+        def is_sample(user: Array, item: Array, time: Array) -> Array:
+            if self.settings.protocol == "paper":
+                return time > joined[user]
+            # No negative is as new as an item at its first click, so that would give itself away.
+            return (time > joined[user]) & (time > self.born[item])
+
+        return self.keep.map(is_sample, self.user, self.item, user_time)
 
     def feed(self, settings: Settings) -> Feed:
         return Feed([self.segment], [self.segment], self.entities, settings)
 
     def events(self, part: int) -> Array:
         """The events of a part that are samples."""
-        events = self._keep(np.flatnonzero((self.part == part) & self.is_sample))
+        events = self.keep.where(
+            lambda own, sample: (own == part) & sample, self.part, self.is_sample
+        )
         if not len(events):
             raise InputError(
                 f"The {PART_NAMES[part]} part of this log has nothing to score. It needs more "
@@ -105,7 +114,7 @@ class Dataset:
         return events
 
     def held_out(self, part: int) -> Samples:
-        samples = self.samples(self.events(part), part)
+        samples = self.samples(self.events(part), part, keep=self.keep)
         if not len(samples.label):
             raise InputError(
                 f"No click in the {PART_NAMES[part]} part has an item that could be its negative. "
@@ -114,27 +123,44 @@ class Dataset:
         return samples
 
     def samples(
-        self, events: Array, part: int, negatives: int = 1, seed: int = _EVALUATION_SEED
+        self,
+        events: Array,
+        part: int,
+        negatives: int = 1,
+        seed: int = _EVALUATION_SEED,
+        keep: Keep = in_memory,
     ) -> Samples:
         """Impressions as they are, or each click followed by negatives from no later `part`."""
+        events, item, label = keep.join(
+            self._candidates(events[block], part, negatives, seed)
+            for block in keep.blocks(len(events))
+        )
+        context = None
+        if self.context is not None:
+            bags = (self.context.take(self.order[events[b]]) for b in keep.blocks(len(events)))
+            context = Bags.of_blocks(bags, keep)
+        user, time = keep.take(self.user, events), keep.take(self.time, events)
+        tie = None if self.tie is None else keep.take(self.tie, events)
+        return Samples(Rows(user, item, time, context, tie=tie), label)
+
+    def _candidates(
+        self, events: Array, part: int, negatives: int, seed: int
+    ) -> tuple[Array, Array, Array]:
+        """The event, the item and the label of each sample."""
         if self.negatives is None:
             assert self.label is not None
-            item, label = self.item[events], self.label[events]
-        else:
-            drawn = self.negatives.draw(events, negatives, seed, part)
-            possible = (drawn != NONE_LEFT).all(axis=1)
-            item = np.column_stack([self.item[events], drawn])[possible].ravel()
-            events = np.repeat(events[possible], 1 + negatives)
-            label = np.zeros(len(events), dtype=np.int8)
-            label[:: 1 + negatives] = 1
-        context = None if self.context is None else self.context.take(self.order[events])
-        tie = None if self.tie is None else self.tie[events]
-        return Samples(Rows(self.user[events], item, self.time[events], context, tie=tie), label)
+            return events, self.item[events], self.label[events]
+        drawn = self.negatives.draw(events, negatives, seed, part)
+        possible = (drawn != NONE_LEFT).all(axis=1)
+        item = np.column_stack([self.item[events], drawn])[possible].ravel()
+        label = np.zeros(len(item), dtype=np.int8)
+        label[:: 1 + negatives] = 1
+        return np.repeat(events[possible], 1 + negatives), item, label
 
 
-def _tie_breakers(user: Array, time: Array) -> Array:
+def _tie_breakers(user: Array, time: Array, keep: Keep) -> Array:
     """The microseconds to add so that each user's times strictly rise in the given order."""
-    tie = np.zeros(len(time), dtype=np.int64)
+    tie = keep.map(np.zeros_like, time)
     _spread_ties(frozen(user, np.int32), frozen(time, np.int64), tie)
     return tie
 

@@ -1,5 +1,7 @@
 """Two logs as one."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,6 +9,7 @@ import pyarrow.compute as pc
 from deeptimestream.arrays import Array, changes, stable_order
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.vocabulary import plain, positions_in
+from deeptimestream.disk import keeper_for
 
 
 def merge_logs(old: EventLog, new: EventLog) -> EventLog:
@@ -14,57 +17,80 @@ def merge_logs(old: EventLog, new: EventLog) -> EventLog:
 
     An attribute keeps its old value, where it had one.
     """
-    user_ids, user, user_attributes = _merge_entities(
-        (old.user_ids, new.user_ids),
-        (old.user, new.user),
-        (old.user_attributes, new.user_attributes),
+    return merge_with_news(old, new)[0]
+
+
+def merge_with_news(old: EventLog, new: EventLog) -> tuple[EventLog, Array]:
+    """`merge_logs`, and which of its events `old` lacked, or had with another label."""
+    keep, logs = keeper_for(len(old) + len(new)), (old, new)
+    user_ids, users, user_attributes = _merge_entities(
+        (old.user_ids, new.user_ids), (old.user_attributes, new.user_attributes)
     )
-    item_ids, item, item_attributes = _merge_entities(
-        (old.item_ids, new.item_ids),
-        (old.item, new.item),
-        (old.item_attributes, new.item_attributes),
+    item_ids, items, item_attributes = _merge_entities(
+        (old.item_ids, new.item_ids), (old.item_attributes, new.item_attributes)
     )
-    time = np.append(old.time, new.time)
-    kept = ~_replaced(user, item, time, len(old))
-    label = None if old.label is None or new.label is None else np.append(old.label, new.label)
-    context = {
-        name: pa.concat_arrays([plain(old.context[name]), plain(new.context[name])]).filter(kept)
-        for name in old.schema.context
-    }
-    return EventLog(
+    labelled = old.label is not None and new.label is not None
+
+    def columns(side: int, rows: Array | slice) -> list[Array]:
+        log = logs[side]
+        label = [log.label[rows]] if labelled and log.label is not None else []
+        return [users[side][log.user[rows]], items[side][log.item[rows]], log.time[rows], *label]
+
+    since = new.time.min(initial=np.iinfo(np.int64).max)
+    recent = keep.where(lambda time: time >= since, old.time)
+    recent_columns, new_columns = columns(0, recent), columns(1, slice(None))
+    kept = np.ones(len(old), dtype=bool), np.ones(len(new), dtype=bool)
+    kept[0][recent] = ~_among(recent_columns[:3], new_columns[:3])
+    news = np.zeros(kept[0].sum() + len(new), dtype=bool)
+    news[len(news) - len(new) :] = ~_among(new_columns, recent_columns)
+
+    pieces = [(side, block) for side in (0, 1) for block in keep.blocks(len(logs[side]))]
+    user, item, time, *label = keep.join(
+        [column[kept[side][block]] for column in columns(side, block)] for side, block in pieces
+    )
+
+    def context() -> Iterator[pa.RecordBatch]:
+        for side, block in pieces:
+            cells = {name: plain(logs[side].context[name][block]) for name in old.schema.context}
+            yield pa.record_batch(cells).filter(kept[side][block])
+
+    layout = pa.schema({name: plain(old.context[name][:0]).type for name in old.schema.context})
+    merged = EventLog(
         user_ids=user_ids,
         item_ids=item_ids,
-        user=user[kept],
-        item=item[kept],
-        time=time[kept],
-        label=None if label is None else label[kept],
-        context=pa.table(context),
+        user=user,
+        item=item,
+        time=time,
+        label=label[0] if labelled else None,
+        context=keep.table(layout, context()) if old.schema.context else pa.table({}),
         user_attributes=user_attributes,
         item_attributes=item_attributes,
         schema=old.schema,
     )
+    return merged, news
 
 
 def _merge_entities(
-    ids: tuple[pa.Array, pa.Array], codes: tuple[Array, Array], tables: tuple[pa.Table, pa.Table]
-) -> tuple[pa.Array, Array, pa.Table]:
+    ids: tuple[pa.Array, pa.Array], tables: tuple[pa.Table, pa.Table]
+) -> tuple[pa.Array, list[Array], pa.Table]:
+    """All the ids, where each log's own are among them, and their attributes."""
     ids = ids[0].cast(pa.string()), ids[1].cast(pa.string())
     merged = pa.concat_arrays(ids).unique().sort()
-    recoded = [positions_in(merged, own)[code] for own, code in zip(ids, codes, strict=True)]
     rows = [pc.index_in(merged, value_set=own) for own in ids]
     attributes = {
         name: pc.coalesce(*(plain(t[name]).take(r) for t, r in zip(tables, rows, strict=True)))
         for name in tables[0].column_names
     }
-    return merged, np.concatenate(recoded), pa.table(attributes)
+    return merged, [positions_in(merged, own) for own in ids], pa.table(attributes)
 
 
-def _replaced(user: Array, item: Array, time: Array, old: int) -> Array:
-    """Which of the first `old` events stand again among the rest."""
-    replaced = np.zeros(len(time), dtype=bool)
-    if old < len(time):
-        events = np.flatnonzero(time >= time[old:].min())
-        events = events[stable_order(user[events], item[events], time[events])]
-        group = np.cumsum(changes(user[events], item[events], time[events]))
-        replaced[events[np.isin(group, group[events >= old]) & (events < old)]] = True
-    return replaced
+def _among(these: list[Array], those: list[Array]) -> Array:
+    """Which rows of the columns `these` are also rows of `those`."""
+    size = len(these[0])
+    if not (size and len(those[0])):
+        return np.zeros(size, dtype=bool)
+    columns = [np.concatenate(pair) for pair in zip(these, those, strict=True)]
+    order = stable_order(*columns)
+    group = np.empty(len(order), dtype=np.int64)
+    group[order] = np.cumsum(changes(*(column[order] for column in columns)))
+    return np.isin(group[:size], group[size:])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, bisect, frozen, stable_order
+from deeptimestream.arrays import Array, Keep, bisect, frozen
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.timelines import Timelines
 from deeptimestream.kernels.simd import inline, kernel
@@ -23,19 +23,17 @@ class Negatives:
     def __init__(
         self, clicks: Timelines, born: Array, part: Array, settings: Settings, keep: Keep
     ) -> None:
-        self._clicks, self._born, self._part, self._keep = (
-            clicks,
-            frozen(born, np.int64),
-            part,
-            keep,
-        )
+        self._clicks, self._part, self._keep = clicks, part, keep
+        self._born = frozen(born, np.int64)
         self._paper = settings.protocol == "paper"
         self._concurrent = settings.negatives == "concurrent"
         catalogue = np.argsort(born, kind="stable")[: (born < NEVER).sum()]
         self._catalogue = frozen(catalogue, np.int32), born[catalogue]
         self._pools: dict[int, tuple[Array, Array, Array]] = {}
         # The items to avoid: each user's under the paper's protocol, otherwise each moment's.
-        taken = clicks.item[stable_order(clicks.user, clicks.item)] if self._paper else clicks.item
+        taken = clicks.item
+        if self._paper:
+            taken = keep.take(taken, keep.order(clicks.user, taken))
         self._taken = frozen(taken, np.int32)
 
     def draw(self, events: Array, count: int, seed: int, part: int) -> Array:
@@ -62,10 +60,11 @@ class Negatives:
 
     def _pool(self, part: int) -> tuple[Array, Array, Array]:
         if part not in self._pools:
-            clicks, events = self._clicks, np.flatnonzero(self._part <= part)
-            events = events[stable_order(clicks.time[events])]
+            clicks, keep = self._clicks, self._keep
+            events = keep.where(lambda parts: parts <= part, self._part)
+            events = keep.take(events, keep.order(keep.take(clicks.time, events)))
             item, time, user = (
-                self._keep(c[events]) for c in (clicks.item, clicks.time, clicks.user)
+                keep.take(column, events) for column in (clicks.item, clicks.time, clicks.user)
             )
             self._pools[part] = frozen(item, np.int32), time, user
         return self._pools[part]

@@ -10,6 +10,7 @@ from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.schema import Schema
 from deeptimestream.data.vocabulary import Field, Vocabulary
+from deeptimestream.disk import keeper_for
 
 _COLUMNS = {"user": np.int32, "item": np.int32, "time": np.int64, "label": np.int8}
 _ID = ""  # no attribute can have this name
@@ -44,7 +45,7 @@ def load_log(folder: Path) -> EventLog:
     for name, table in (("user", users), ("item", items)):
         if columns[name].min() < 0 or columns[name].max() >= len(table):
             raise ValueError(f"{name}.npy refers to ids that are not there")
-    context = pq.ParquetFile(folder / "context.parquet").read() if schema.context else pa.table({})
+    context = load_table(folder / "context.parquet") if schema.context else pa.table({})
     return EventLog(
         user_ids=users[_ID].combine_chunks(),
         item_ids=items[_ID].combine_chunks(),
@@ -57,6 +58,12 @@ def load_log(folder: Path) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
     )
+
+
+def load_table(path: Path) -> pa.Table:
+    """A Parquet file that may be as long as a log."""
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        return keeper_for(file.metadata.num_rows).table(file.schema_arrow, file.iter_batches())
 
 
 def save_vocabularies(vocabularies: Vocabularies, path: Path) -> None:

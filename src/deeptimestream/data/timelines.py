@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, bisect, frozen, in_memory, stable_order
+from deeptimestream.arrays import Array, Keep, bisect, frozen, in_memory
 from deeptimestream.counters.counter import Counter, Groups, find_group
 from deeptimestream.kernels.simd import kernel
 
@@ -28,7 +28,7 @@ class Timelines:
         keep: Keep = in_memory,
     ) -> None:
         self.user, self.item, self.time = user, frozen(item, np.int32), frozen(time, np.int64)
-        self.user_time = self.time if tie is None else frozen(keep(time + tie), np.int64)
+        self.user_time = self.time if tie is None else frozen(keep.map(np.add, time, tie), np.int64)
         self.groups = Groups(user)
         self._category, self._keep = category, keep
 
@@ -45,12 +45,14 @@ class Timelines:
     @cached_property
     def in_order(self) -> Array:
         """Every event's time, oldest first."""
-        return self._keep(np.sort(self.time))
+        times = self._keep.copy(self.time)
+        times.sort()
+        return times
 
     @cached_property
     def by_item(self) -> Counter:
-        order = stable_order(self.item, self.time)
-        return Counter(Groups(self.item[order]), self.time[order], keep=self._keep)
+        keep, order = self._keep, self._keep.order(self.item, self.time)
+        return Counter(Groups(keep.take(self.item, order)), keep.take(self.time, order), keep=keep)
 
     @cached_property
     def by_user(self) -> Counter:
@@ -62,11 +64,14 @@ class Timelines:
 
     @cached_property
     def by_user_and_category(self) -> Counter:
-        return self._by_user_and(self._category(self.item))
+        return self._by_user_and(self._keep.map(self._category, self.item))
 
     def _by_user_and(self, subkey: Array) -> Counter:
-        order = stable_order(self.user.astype(np.int64) * (subkey.max(initial=0) + 2) + subkey)
-        return Counter(self.groups, self.user_time[order], subkey[order], self._keep)
+        keep, width = self._keep, np.int64(subkey.max(initial=0)) + 2
+        order = keep.order(keep.map(lambda user, sub: user * width + sub, self.user, subkey))
+        return Counter(
+            self.groups, keep.take(self.user_time, order), keep.take(subkey, order), keep
+        )
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,8 @@ class Segment:
         everything = Timelines(user, item, time, category, tie, keep)
         if label is None:
             return cls(everything, None)
-        user, item, time = (keep(column[label == 1]) for column in (user, item, time))
+        clicked = keep.where(lambda label: label == 1, label)
+        user, item, time = (keep.take(column, clicked) for column in (user, item, time))
         return cls(Timelines(user, item, time, category, keep=keep), everything)
 
     @property

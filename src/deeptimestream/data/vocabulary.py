@@ -4,7 +4,7 @@ Every kind of value becomes a weighted bag of rows: one row for a category, seve
 for a number the two quantiles around it. The first row of each field stands for unknown or missing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.arrays import Array, offsets_of, ranges, stable_order
+from deeptimestream.arrays import Array, Keep, offsets_of, ranges, stable_order
 from deeptimestream.data.schema import Kind
 
 QUANTILES = 9
+_FIT_ROWS = 1 << 22  # looked at together, and the most that quantiles are taken from
 
 
 class Bags(NamedTuple):
@@ -24,6 +25,16 @@ class Bags(NamedTuple):
     offsets: Array
     rows: Array
     weights: Array
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable["Bags"], keep: Keep) -> "Bags":
+        def end_to_end() -> Iterator[Bags]:
+            tokens = 0
+            for number, (offsets, rows, weights) in enumerate(blocks):
+                yield cls(offsets[min(number, 1) :] + tokens, rows, weights)
+                tokens += len(rows)
+
+        return cls(*keep.join(end_to_end()))
 
     def take(self, index: Array) -> "Bags":
         if len(self.rows) == len(self.offsets) - 1:  # no bag is empty, so each has one row
@@ -53,8 +64,13 @@ class Field:
     values: pa.Array  # the known values, or the quantiles of a number
 
     @classmethod
-    def fit(cls, name: str, kind: Kind, column: pa.Array) -> "Field":
-        values = (column.flatten() if kind == "multi" else column).drop_null()
+    def fit(cls, name: str, kind: Kind, column: pa.ChunkedArray, rows: Array) -> "Field":
+        starts, found = range(0, max(len(rows), 1), _FIT_ROWS), []
+        for block in (slice(start, start + _FIT_ROWS) for start in starts):
+            cells = plain(column[block].filter(rows[block]))
+            cells = (cells.flatten() if kind == "multi" else cells).drop_null()
+            found.append(cells[:: len(starts)] if kind == "numeric" else cells.unique())
+        values = pa.chunked_array(found)
         if kind != "numeric":
             return cls(name, kind, values.unique().sort().cast(pa.string()))
         levels = np.linspace(0, 1, QUANTILES)
@@ -95,9 +111,7 @@ class Vocabulary:
     @classmethod
     def fit(cls, table: pa.Table, kinds: Mapping[str, Kind], rows: Array) -> "Vocabulary":
         """Learn from the rows that the mask `rows` marks."""
-        return cls(
-            [Field.fit(name, kind, plain(table[name].filter(rows))) for name, kind in kinds.items()]
-        )
+        return cls([Field.fit(name, kind, table[name], rows) for name, kind in kinds.items()])
 
     def __deepcopy__(self, memo: object) -> "Vocabulary":
         return self  # it never changes

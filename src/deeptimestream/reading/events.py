@@ -9,6 +9,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from deeptimestream.data.log import EventLog
+from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import (
@@ -62,6 +63,10 @@ def read_events(
     columns or a list of dicts. The options are those of `dts inspect`. With `folder`, the
     per-event columns are memory-mapped files there, and must outlive the log.
     """
+    given, defaults = locals(), read_events.__kwdefaults__ or {}
+    changed = [name for name, default in defaults.items() if given[name] is not default]
+    if prepared := open_prepared(source, sorted(set(changed) - {"memory_limit", "folder"})):
+        return prepared
     if no_label + (click_if is not None) + (label_col is not None) > 1:
         raise InputError("Give only one of --label-col, --click-if and --no-label.")
     named = {"user": user_col, "item": item_col, "time": time_col, "label": label_col}

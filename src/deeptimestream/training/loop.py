@@ -1,33 +1,38 @@
 """Epochs, validation and early stopping."""
 
-import copy
+import json
 import math
 import time
-from dataclasses import dataclass, field
+import zlib
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from rich.progress import Progress
 
+from deeptimestream.arrays import Array
 from deeptimestream.data.dataset import Samples
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
-from deeptimestream.record import Epoch
-from deeptimestream.scoring import score_rows
-from deeptimestream.training.plan import Plan
+from deeptimestream.record import VALID_FIGURES, Epoch, Metrics
+from deeptimestream.training.checkpoints import Identity, stops_put_off
+from deeptimestream.training.held_out import score_samples
+from deeptimestream.training.plan import Plan, Step
+from deeptimestream.training.run import Run
+from deeptimestream.training.state import Position, State
 from deeptimestream.training.trainer import Trainer
 
-_CHECK_EVERY = 256  # steps between looks at the loss, each of which makes a GPU wait
+_CHECK_EVERY = 256  # rounds between looks at the loss, each of which makes a GPU wait
 
 
-@dataclass
-class Fit:
-    network: Network  # the best so far
-    best_epoch: int = 0
-    curve: list[Epoch] = field(default_factory=list)
-    samples: int = 0
-    seconds: float = 0.0
+class Fit(NamedTuple):
+    network: Network  # the best on validation
+    best_epoch: int
+    curve: list[Epoch]
+    effort: Metrics
 
 
 def fit(
@@ -36,51 +41,143 @@ def fit(
     valid: Samples | None,
     progress: Progress,
     pretrained: bool = False,
+    run: Run | None = None,
 ) -> Fit:
     """Train until validation stops improving, or with no validation for all the epochs.
 
     A `pretrained` network is itself a contender, so training cannot leave it worse.
     """
-    settings = plan.settings
-    trainer = Trainer(network, plan.steps)
-    result, best = Fit(trainer.average), -math.inf
-    for epoch in range(0 if pretrained or not settings.epochs else 1, settings.epochs + 1):
-        loss = _run_epoch(trainer, plan, epoch, result, progress) if epoch else None
-        if valid is None:
-            continue
-        scores = score_rows(trainer.average, plan.feed, valid.rows)
-        _check_finite(float(scores.sum()), epoch)
-        metrics = summarise(valid.rows.user, valid.label, scores)
-        result.curve.append(Epoch(epoch=epoch, loss=loss, valid=metrics, seconds=result.seconds))
-        if not progress.disable:
-            progress.console.print(_describe(result.curve[-1]), highlight=False)
+    run, settings = run or Run(), plan.settings
+    run.team.follow_leader(network)
+    rounds = -(-plan.steps // run.team.size)
+    first = Position(epoch=0 if pretrained or not settings.epochs else 1)
+    state = State(Trainer(network, rounds), first)
+    if run.checkpoints or run.team.size > 1:
+        identity = Identity.of(plan, run.team, network if pretrained else None)
+        run.team.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")
+        if run.checkpoints:
+            run.checkpoints.begin("more" if valid is None else "train", identity, state)
+    resumed_at, position = state.trainer.steps, state.position
+    loop = _Loop(state, plan, rounds, progress, run)
+    if resumed_at:
+        loop.say(f"Resuming after step {resumed_at:,}.")
+    with closing(run.curves):
+        run.curves.begin(position.curve, resumed_at)
+        while not position.finished:
+            loop.run_epoch(valid)
+    effort = {
+        "samples": position.samples,
+        "seconds": position.seconds,
+        "epochs": position.epoch - 1,
+        "resumed_at_step": resumed_at,
+    }
+    return Fit(state.best or state.trainer.average, position.best_epoch, position.curve, effort)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    state: State
+    plan: Plan
+    rounds: int  # in an epoch
+    progress: Progress
+    run: Run
+
+    def run_epoch(self, valid: Samples | None) -> None:
+        position, settings = self.state.position, self.plan.settings
+        loss = self._learn() if position.epoch else None
+        metrics = {} if valid is None else self._validate(valid)
+        epoch = Epoch(epoch=position.epoch, loss=loss, valid=metrics, seconds=position.seconds)
+        position.finished = epoch.epoch >= settings.epochs
+        if valid is not None:
+            if all(self._merit(epoch) > self._merit(other) for other in position.curve):
+                position.best_epoch = epoch.epoch
+                self.state.keep_as_best()
+            position.finished |= epoch.epoch - position.best_epoch >= settings.patience
+        position.epoch, position.rounds, position.loss = epoch.epoch + 1, 0, 0.0
+        if valid is not None or loss is not None:
+            position.curve.append(epoch)
+            self._save()
+            self.run.curves.add(epoch.figures(), self.state.trainer.steps)
+            self.say(_describe(epoch))
+
+    def say(self, text: str) -> None:
+        if not self.progress.disable:
+            self.progress.console.print(text, highlight=False)
+
+    def _learn(self) -> float:
+        """What is left of this epoch's steps, and then its mean loss."""
+        position, trainer, team = self.state.position, self.state.trainer, self.run.team
+        checkpoints, device = self.run.checkpoints, trainer.network.device
+        task = self.progress.add_task(
+            f"epoch {position.epoch}", total=self.rounds, completed=position.rounds
+        )
+        started = time.perf_counter() - position.seconds
+        total, runs = torch.tensor(position.loss, device=device), self.plan.epoch(position.epoch)
+        own = range(position.rounds * team.size + team.rank, self.rounds * team.size, team.size)
+
+        def take_stock() -> None:
+            position.loss = _check_finite(float(total), position.epoch)
+            position.seconds = time.perf_counter() - started
+
+        with stops_put_off(checkpoints is not None) as stops:
+            for step in prefetch(lambda number: self._step(runs, number), own, device):
+                total += self._learn_from(step)
+                position.rounds += 1
+                self.progress.advance(task)
+                if position.rounds % _CHECK_EVERY == 0 and position.rounds < self.rounds:
+                    take_stock()
+                    self.run.curves.add(self._figures_so_far(), trainer.steps)
+                stopping = bool(stops)
+                if checkpoints and (stopping or (team.leads and checkpoints.is_due(trainer.steps))):
+                    take_stock()
+                    self._save()
+                if stopping:
+                    break
+        if position.rounds < self.rounds:  # the signal's own handler let us live
+            raise KeyboardInterrupt
+        trainer.fold_into_average()
+        take_stock()
+        self.progress.remove_task(task)
+        return position.loss / self.plan.steps
+
+    def _step(self, runs: list[Array], number: int) -> Step | None:
+        """None in an epoch's last round, for the processes that the steps do not go round to."""
+        earlier = (self.state.position.epoch - 1) * self.plan.steps
+        return self.plan.step(runs[number], earlier + number) if number < len(runs) else None
+
+    def _learn_from(self, step: Step | None) -> torch.Tensor:
+        trainer, samples = self.state.trainer, 0 if step is None else len(step.label)
+        network = trainer.network
+        loss = (
+            trainer.backward(step) if step and samples else torch.zeros((), device=network.device)
+        )
+        loss, samples = self.run.team.pool_gradients(network, loss, samples)
+        if samples:
+            trainer.update()
+        self.state.position.samples += samples
+        return loss
+
+    def _figures_so_far(self) -> dict[str, float | None]:
+        position = self.state.position
+        return {
+            "epoch": round(position.epoch - 1 + position.rounds / self.rounds, 6),
+            "seconds": position.seconds,
+            "train_loss": position.loss / (position.rounds * self.run.team.size),
+        }
+
+    def _validate(self, valid: Samples) -> Metrics:
+        scores = score_samples(self.state.trainer.average, self.plan.feed, valid, self.run.team)
+        _check_finite(float(scores.sum()), self.state.position.epoch)
+        return summarise(valid.rows.user, valid.label, scores)
+
+    def _merit(self, epoch: Epoch) -> float:
         # On impressions, GAUC compares rows from different moments, and so punishes a model for
         # following a user's click rate. With sampled negatives, only the order means anything.
-        merit = -metrics["log_loss"] if plan.dataset.label is not None else metrics["auc"]  # type: ignore[operator]
-        if merit > best:  # type: ignore[operator]
-            result.network, result.best_epoch, best = copy.deepcopy(trainer.average), epoch, merit  # type: ignore[assignment]
-        elif epoch - result.best_epoch >= settings.patience:
-            break
-    return result
+        return epoch.valid["auc"] if self.plan.dataset.label is None else -epoch.valid["log_loss"]
 
-
-def _run_epoch(trainer: Trainer, plan: Plan, epoch: int, result: Fit, progress: Progress) -> float:
-    device = trainer.network.device
-    task = progress.add_task(f"epoch {epoch}", total=plan.steps)
-    total, started = torch.zeros((), device=device), time.perf_counter()
-    jobs = enumerate(plan.epoch(epoch), start=(epoch - 1) * plan.steps)
-    for step in prefetch(lambda job: plan.step(job[1], job[0]), jobs, device):
-        if len(step.label):
-            total += trainer.step(step)
-            result.samples += len(step.label)
-        if trainer.steps % _CHECK_EVERY == 0:
-            _check_finite(float(total), epoch)
-        progress.advance(task)
-    trainer.fold_into_average()
-    loss = _check_finite(float(total) / plan.steps, epoch)
-    result.seconds += time.perf_counter() - started
-    progress.remove_task(task)
-    return loss
+    def _save(self) -> None:
+        if self.run.checkpoints:
+            self.run.checkpoints.save(self.state)
 
 
 def _check_finite(value: float, epoch: int) -> float:
@@ -93,8 +190,7 @@ def _check_finite(value: float, epoch: int) -> float:
 
 
 def _describe(epoch: Epoch) -> str:
-    figures = {"train loss": epoch.loss} | {
-        f"valid {name}": epoch.valid[name] for name in ("gauc", "auc", "log_loss")
-    }
-    shown = (f"{name} {value:.4f}" for name, value in figures.items() if value is not None)
+    names = ("loss", "valid GAUC", "AUC", "log loss")
+    figures = zip(names, [epoch.loss, *map(epoch.valid.get, VALID_FIGURES)], strict=True)
+    shown = (f"{name} {value:.4f}" for name, value in figures if value is not None)
     return f"epoch {epoch.epoch:>2}  " + "  ".join(shown)

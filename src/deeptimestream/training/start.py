@@ -49,7 +49,7 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
     if any(getattr(base.settings, name) != getattr(network.settings, name) for name in shaping):
         raise InputError(
             f"--init-from already has a {base.settings.dynamics} stream, which this run would "
-            "change. Start from a model trained with --dynamics none, or keep its stream's settings."
+            "change. Start from a model trained with --dynamics none, or keep its settings."
         )
     assert network.stream is not None
     network.stream.load_state_dict(theirs.stream.state_dict())

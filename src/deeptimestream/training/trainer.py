@@ -44,6 +44,24 @@ class Trainer:
         if self.steps - self._averaged_at >= max(self._steps_an_epoch / AVERAGINGS_AN_EPOCH, 2):
             self.fold_into_average()
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All that `load` needs to carry on exactly. They are views, not copies."""
+        tensors = {"steps": torch.tensor([self.steps, self._averaged_at])}
+        for number, moments in self.dense.state_dict()["state"].items():
+            tensors |= prefixed(f"adam.{number}", moments)
+        tensors |= prefixed("network", self.network.state_dict())
+        return tensors | prefixed("average", self.average.state_dict())
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        self.steps, self._averaged_at = tensors["steps"].tolist()
+        self.network.load_state_dict(under("network", tensors))
+        self.average.load_state_dict(under("average", tensors))
+        adam = self.dense.state_dict()
+        for name, tensor in under("adam", tensors).items():
+            number, moment = name.split(".")
+            adam["state"].setdefault(int(number), {})[moment] = tensor.clone()  # off the file
+        self.dense.load_state_dict(adam)
+
     @torch.no_grad()
     def fold_into_average(self) -> None:
         memory = min(AVERAGE_OVER * self._steps_an_epoch, self.steps / 4)
@@ -53,3 +71,13 @@ class Trainer:
         for name, average in ours.items():
             if average.is_floating_point():
                 average.lerp_(theirs[name], share)
+
+
+def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse of `prefixed`, leaving out the other tensors."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}

@@ -1,0 +1,71 @@
+"""What the commands that train share: their options, and the folders beside their output."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deeptimestream.cli.output import note
+
+_PANEL = "Running"
+Out = Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")]
+Resume = Annotated[
+    bool,
+    typer.Option("--resume", help="Carry on from a checkpoint, if any.", rich_help_panel=_PANEL),
+]
+CheckpointEvery = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="STEPS",
+        help="By default, as often as costs 2% of the time.",
+        rich_help_panel=_PANEL,
+    ),
+]
+TensorBoard = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Write curves for TensorBoard.", rich_help_panel=_PANEL),
+]
+
+
+@dataclass(frozen=True)
+class Site:
+    leads: bool  # under torchrun, one process prints and writes
+    scratch: Path
+    run_folder: Path
+
+
+@contextmanager
+def working_beside(out: Path, resume: bool, memory_limit: str | None) -> Iterator[Site]:
+    """The run folder outlives the block only if that fails, and there is something to resume."""
+    from deeptimestream.disk import scratch
+    from deeptimestream.folders import check_replaceable
+    from deeptimestream.model_folder import MARKER
+    from deeptimestream.record import CURVES
+    from deeptimestream.training.checkpoints import checkpoints_in, remove_checkpoints
+    from deeptimestream.training.team import launched_rank
+
+    check_replaceable(out, MARKER)
+    rank, folder = launched_rank() or 0, Path(f"{out.resolve()}.run")
+    with scratch(out, memory_limit, rank) as scratch_folder:
+        site = Site(rank == 0, scratch_folder, folder)
+        if not site.leads:
+            yield site
+            return
+        if checkpoints_in(folder) and not resume:
+            note(f"Starting afresh. To use the checkpoint in {folder}, stop now and add --resume.")
+        try:
+            yield site
+            remove_checkpoints(folder)
+        except (KeyboardInterrupt, OSError):
+            if checkpoints_in(folder):
+                note(f"Stopped. The same command with --resume carries on from {folder}.")
+            raise
+        finally:
+            if not checkpoints_in(folder):
+                with suppress(OSError):
+                    (folder / CURVES).unlink()
+                    folder.rmdir()

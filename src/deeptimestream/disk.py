@@ -1,0 +1,141 @@
+"""Columns in mapped files and sorts on disk, for logs that memory cannot hold."""
+
+import mmap
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.arrays import Array, Keep, digest, in_memory, stable_order
+from deeptimestream.errors import InputError
+
+LARGE = 5_000_000  # events
+BLOCK = 1 << 20  # rows worked on at a time
+_SORT_BYTES = 28  # that `stable_order` needs for each row
+
+
+@dataclass(frozen=True)
+class OnDisk(Keep):
+    """The files have no names, so they go with the last array that uses them, or the process."""
+
+    folder: Path | None = None
+    memory_limit: int | None = None  # bytes for one sort; by default, 40% of the machine's
+    orders: Path | None = None  # sorts that were done before, each named by a digest of its keys
+    saves_orders: bool = False
+
+    def __call__(self, array: Array) -> Array:
+        return array if _is_mapped(array) else self.copy(array)
+
+    def blocks(self, size: int) -> list[slice]:
+        return [slice(low, min(low + BLOCK, size)) for low in range(0, max(size, 1), BLOCK)]
+
+    def join(self, blocks: Iterable[Sequence[Array]]) -> list[Array]:
+        with ExitStack() as stack:
+            files: list = []
+            for block in blocks:
+                files = files or [
+                    stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for _ in block
+                ]
+                for file, column in zip(files, block, strict=True):
+                    file.write(np.ascontiguousarray(column))  # a full disk raises, unlike a mapping
+            return [
+                np.asarray(np.memmap(file, like.dtype)).reshape(-1, *like.shape[1:])
+                if file.tell()
+                else like
+                for file, like in zip(files, block, strict=True)
+            ]
+
+    def table(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            with pa.ipc.new_stream(file, schema) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+            return pa.ipc.open_stream(pa.py_buffer(np.memmap(file, mode="r"))).read_all()
+
+    def order(self, *keys: Array) -> Array:
+        saved = self.orders and self.orders / f"{digest(*keys)}.npy"
+        if saved and saved.is_file():
+            return np.asarray(np.load(saved, mmap_mode="r"))
+        limit = self.memory_limit or _bytes_in(None) // 2
+        fits = len(keys[0]) * _SORT_BYTES <= limit
+        order = self(stable_order(*keys)) if fits else self._order_on_disk(keys, limit)
+        if saved and self.saves_orders:
+            np.save(saved, order)
+        return order
+
+    def _order_on_disk(self, keys: Sequence[Array], limit: int) -> Array:
+        size, names = len(keys[0]), [*(f"key{n}" for n in range(len(keys))), "position"]
+        kind = np.int32 if size < 2**31 else np.int64
+        position = self.join([np.arange(b.start, b.stop, dtype=kind)] for b in self.blocks(size))
+        rows = pa.table([*keys, *position], names).to_reader(BLOCK // 8)
+        try:
+            with tempfile.TemporaryDirectory(dir=self.folder) as spill, duckdb.connect() as db:
+                db.execute("SET enable_progress_bar = false")
+                db.execute("SET temp_directory = ?", [spill])
+                db.execute("SET memory_limit = ?", [f"{limit}B"])
+                ordered = db.from_arrow(rows).order(", ".join(names)).select("position")
+                return self.join([b[0].to_numpy()] for b in ordered.to_arrow_reader(BLOCK))[0]
+        except duckdb.OutOfMemoryException:
+            raise InputError("Sorting the log ran out of memory. Raise --memory-limit.") from None
+        except duckdb.IOException as error:
+            raise OSError(f"Cannot sort on disk: {error}") from None
+
+
+_current: ContextVar[OnDisk] = ContextVar("scratch")
+
+
+def on_disk() -> OnDisk:
+    """In the `scratch` folder that is in force, or else the system's temporary one."""
+    return _current.get(OnDisk())
+
+
+def keeper_for(events: int, orders: Path | None = None, saves_orders: bool = False) -> Keep:
+    """Memory for a small log, and disk for a large or a prepared one."""
+    disk = on_disk()
+    if orders or events > LARGE or events * _SORT_BYTES > (disk.memory_limit or np.inf):
+        return replace(disk, orders=orders, saves_orders=saves_orders)
+    return in_memory
+
+
+@contextmanager
+def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Iterator[Path]:
+    """A working folder on the same disk as an output, since /tmp is often memory.
+
+    Its name is fixed, so that what a killed run left there is cleared by the next.
+    """
+    limit = _bytes_in(memory_limit) if memory_limit else None
+    beside = beside.resolve()
+    folder = beside.with_name(f".{beside.name}.scratch-{rank}")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    token = _current.set(OnDisk(folder, limit))
+    try:
+        yield folder
+    finally:
+        _current.reset(token)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _bytes_in(size: str | None) -> int:
+    """With no size, DuckDB's own limit: 80% of the memory of the machine or its container."""
+    query = "SELECT parse_formatted_bytes(coalesce(?, current_setting('memory_limit')))"
+    try:
+        with duckdb.connect() as db:
+            return db.execute(query, [size]).fetchall()[0][0]
+    except duckdb.Error:
+        raise InputError(
+            f"Cannot read --memory-limit {size!r}. Give a size such as 2GB or 512MiB."
+        ) from None
+
+
+def _is_mapped(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)

@@ -1,0 +1,47 @@
+"""How training is run, as against what it learns: where, by whom, and what it leaves on the way."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from deeptimestream.errors import InputError
+from deeptimestream.record import CURVES
+from deeptimestream.training.checkpoints import Checkpoints
+from deeptimestream.training.curves import Curves, check_tensorboard
+from deeptimestream.training.team import Team
+
+Folder = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """By default one process, which writes nothing."""
+
+    team: Team = field(default_factory=Team)
+    checkpoints: Checkpoints | None = None
+    curves: Curves = field(default_factory=Curves)
+
+    @classmethod
+    def of(
+        cls,
+        device: str = "cpu",
+        run_folder: Folder | None = None,
+        resume: bool = False,
+        checkpoint_every: int | None = None,
+        tensorboard: Folder | None = None,
+    ) -> "Run":
+        if run_folder is None and (resume or checkpoint_every):
+            raise InputError("Checkpoints need a place. Give a run_folder.")
+        if tensorboard:
+            check_tensorboard()
+        team, folder = Team.join(device), Path(run_folder) if run_folder else None
+        curves = Curves(folder and folder / CURVES, Path(tensorboard) if tensorboard else None)
+        checkpoints = Checkpoints(folder, team, resume, checkpoint_every) if folder else None
+        return cls(team, checkpoints, curves if team.leads else Curves())
+
+
+def progress_bars(shown: bool) -> Progress:
+    return Progress(console=Console(stderr=True), transient=True, disable=not shown)

@@ -1,0 +1,140 @@
+"""Carrying on from a trained model: through its held-out events, or through newer ones."""
+
+import time
+from dataclasses import replace
+from functools import reduce
+from os import PathLike
+
+import numpy as np
+from rich.progress import Progress
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.merge import merge_logs, merge_with_news
+from deeptimestream.data.prepared import open_prepared
+from deeptimestream.data.splits import TEST, TRAIN, split_by_last
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.model import Model, load
+from deeptimestream.network import Network
+from deeptimestream.reading import Source, read_more
+from deeptimestream.record import Metrics
+from deeptimestream.training.curves import Curves
+from deeptimestream.training.held_out import prediction_table, score_samples
+from deeptimestream.training.loop import fit
+from deeptimestream.training.plan import Plan
+from deeptimestream.training.run import Folder, Run, progress_bars
+from deeptimestream.training.start import grown
+
+PASSES = 2
+REPLAY = 1.0  # of the most recent old events, for each one that is new to the weights
+BATCH = 0
+
+
+def update(
+    model: Model | Folder,
+    events: EventLog | Source,
+    *,
+    device: str = "cpu",
+    progress: bool = True,
+    run_folder: Folder | None = None,
+    resume: bool = False,
+    checkpoint_every: int | None = None,
+    tensorboard: Folder | None = None,
+) -> Model:
+    """A model that has also learned from `events`, and from any that `model` had held out.
+
+    Events that it already has count once. `metrics["update"]["before"]` is how `model` did on the
+    new ones, which also becomes `metrics["test"]`. The keywords are those of `train`.
+    """
+    run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
+    model = model if isinstance(model, Model) else load(model)
+    started = time.perf_counter()
+    given = read_new(model, events)
+    log, news = merge_with_news(model.log, given)
+    network, dataset = _grow(model, log)
+    network, news = network.to(run.team.device), dataset.keep.take(news, dataset.order)
+    metrics, predictions = dict(model.metrics), model.test_predictions
+
+    # Growing changes no score, so these are the old model's.
+    unseen = dataset.keep.where(np.logical_and, news, dataset.is_sample)
+    samples, before = dataset.samples(unseen, TEST, keep=dataset.keep), None
+    if len(samples.label):
+        scores = score_samples(network, dataset.feed(model.settings), samples, run.team)
+        metrics["test"] = before = summarise(samples.rows.user, samples.label, scores)
+        predictions = prediction_table(log, samples, scores)
+    new = int(news.sum())
+    metrics["update"] = {"new_events": new, "repeated_events": len(given) - new, "before": before}
+
+    unlearned = news | _held_out(model, dataset, ~news)
+    prepare_seconds = time.perf_counter() - started
+    with progress_bars(progress and run.team.leads) as bars:
+        network, effort = _learn(network, dataset, unlearned, bars, run)
+    if effort:
+        metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
+    record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
+    return Model(network, dataset.vocabularies, log, record, predictions)
+
+
+def read_new(model: Model, events: Source, items: Source = None, users: Source = None) -> EventLog:
+    """Several paths are merged in turn, so that where they overlap, the later one counts."""
+    paths = isinstance(events, list | tuple) and any(isinstance(e, str | PathLike) for e in events)
+
+    def read(source: Source) -> EventLog:
+        log = source if isinstance(source, EventLog) else open_prepared(source)
+        if log is None:
+            return read_more(source, model.schema, items=items, users=users)
+        return model.read(log)
+
+    return reduce(merge_logs, map(read, events if paths else [events]))
+
+
+def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Model:
+    """Carry on through the validation and test parts of the dataset that `model` trained on."""
+    network, dataset = _grow(model, model.log)
+    unwatched = replace(run, curves=Curves())
+    network, _ = _learn(network, dataset, evaluated.part != TRAIN, progress, unwatched)
+    record = model.record.model_copy(update=_knowing_all(model.log))
+    return Model(network, dataset.vocabularies, model.log, record, model.test_predictions)
+
+
+def _grow(model: Model, log: EventLog) -> tuple[Network, Dataset]:
+    network, vocabularies = grown(model, log, np.ones(len(log), dtype=bool))
+    return network, Dataset(log, model.settings, vocabularies)
+
+
+def _knowing_all(log: EventLog) -> dict[str, object]:
+    return {"learned_until": int(log.time.max()), "held_out_from": None}
+
+
+def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
+    """Which of the old events validated or tested `model`, and have not been learned since."""
+    held_out = np.zeros(len(is_old), dtype=bool)
+    if model.record.held_out_from is None:
+        return held_out
+    if model.settings.split == "time" and model.settings.protocol != "paper":
+        return dataset.time > model.record.learned_until
+    user, time = dataset.user[is_old], dataset.segment.events.user_time[is_old]
+    held_out[is_old] = split_by_last(user, time, dataset.log.user_ids, dataset.keep) != TRAIN
+    return held_out
+
+
+def _learn(
+    network: Network, dataset: Dataset, unlearned: Array, progress: Progress, run: Run
+) -> tuple[Network, Metrics | None]:
+    """A few passes over the `unlearned` events, mixed with the newest of the others."""
+    if not (unlearned & dataset.is_sample).any():
+        return network, None
+    times = dataset.segment.events.in_order
+    replay_from = times[max(len(times) - round((1 + REPLAY) * unlearned.sum()), 0)]
+    events = dataset.keep.where(
+        lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
+        *(unlearned, dataset.time, dataset.is_sample),
+    )
+    settings = dataset.settings.model_copy(
+        update={"epochs": PASSES} | ({"batch_size": BATCH} if BATCH else {})
+    )
+    plan = Plan(dataset, settings, events)
+    plan.span = int(times[0]), int(times[-1])  # feeds go stale for as long as they did in training
+    result = fit(network, plan, None, progress, pretrained=True, run=run)
+    return result.network, result.effort
