@@ -1,5 +1,6 @@
 """The users and items that a model has met, and the embedding rows that stand for each."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.arrays import Array, Growing, stable_order
+from deeptimestream.arrays import Array, Growing, changes, stable_order
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.vocabulary import Bags, Field, Vocabulary, plain, positions_in
 
@@ -55,6 +56,11 @@ class Ids:
     def __len__(self) -> int:
         return len(self._first) + len(self._later)
 
+    @property
+    def later(self) -> list[str]:
+        """The ids that were added, in order."""
+        return self._later.copy()
+
     @cached_property
     def _codes(self) -> dict[str, int]:
         return {name: code for code, name in enumerate(self._first.to_pylist())}
@@ -79,23 +85,38 @@ class Ids:
 
 
 class _GrowingBags:
-    """A bag for each code, after one for `UNKNOWN`."""
+    """A bag for each code, after one for `UNKNOWN`. One thread may write while others read."""
 
     def __init__(self, vocabulary: Vocabulary, table: pa.Table) -> None:
         self._vocabulary = vocabulary
         self._offsets, self._rows, self._weights = map(
             Growing, vocabulary.encode(vocabulary.missing(1))
         )
-        self.extend(table)
+        self._slot = Growing(np.append(np.int32(0), self._store(table)))
 
-    def extend(self, table: pa.Table) -> None:
-        bags = self._vocabulary.encode(table)
+    def __deepcopy__(self, memo: object) -> "_GrowingBags":
+        twin = copy.copy(self)
+        twin._offsets, twin._rows, twin._weights = map(Growing, self._bags)
+        twin._slot = copy.deepcopy(self._slot)
+        return twin
+
+    def add_unknown(self, size: int) -> None:
+        self._slot.extend(np.zeros(size, dtype=np.int32))
+
+    def put(self, codes: Array, table: pa.Table) -> None:
+        self._slot.put(codes + 1, self._store(table))
+
+    def take(self, codes: Array) -> Bags:
+        slots = self._slot.values[codes + 1]
+        return self._bags.take(slots)
+
+    def _store(self, table: pa.Table) -> Array:
+        bags, first = self._vocabulary.encode(table), len(self._offsets.values) - 1
         self._offsets.extend(bags.offsets[1:] + len(self._rows.values))
         self._rows.extend(bags.rows)
         self._weights.extend(bags.weights)
-
-    def take(self, codes: Array) -> Bags:
-        return Bags(self._offsets.values, self._rows.values, self._weights.values).take(codes + 1)
+        self._bags = Bags(self._offsets.values, self._rows.values, self._weights.values)
+        return np.arange(first, first + len(table), dtype=np.int32)
 
 
 def grouping_column(vocabularies: Vocabularies) -> str | None:
@@ -123,42 +144,71 @@ class Entities:
             if name in vocabularies
         }
         self.grouping = grouping_column(vocabularies)
-        categories = self._categories_of(log.item_attributes, len(log.item_ids))
+        categories = self.categories_of(log.item_attributes, len(log.item_ids))
         distinct = categories.drop_null().unique()
-        self._categories = Ids(distinct)
+        self.categories = Ids(distinct)
         codes = np.append(UNKNOWN, positions_in(distinct, categories)).astype(np.int32)
         self._category = Growing(codes)
 
     def category(self, item: Array) -> Array:
         return self._category.values[item + 1]
 
+    def item_names(self, item: Array) -> list[str]:
+        return self.items.names(item)
+
     def timeline_order(self, user: Array, item: Array, time: Array) -> Array:
         """By user and time. Ties go by the item's id, so that the order of arrival is forgotten."""
+        order = stable_order(user, time)
+        if changes(user[order], time[order]).all():
+            return order
         distinct, index = np.unique(item, return_inverse=True)
-        rank = pc.rank(pa.array(self.items.names(distinct), pa.string())).to_numpy()
+        rank = pc.rank(pa.array(self.item_names(distinct), pa.string())).to_numpy()
         return stable_order(user, time, rank.astype(np.int64)[index])
 
     def add_users(self, ids: Sequence[str], attributes: pa.Table) -> Array:
         """The codes of distinct `ids`. Those that are new take their row of `attributes`."""
-        new = self.users.find(ids) == UNKNOWN
-        if "profile" in self.bags and new.any():
-            self.bags["profile"].extend(attributes.filter(new))
-        return self.users.add(ids)
+        known, codes = len(self.users), self.meet_users(ids)
+        if (new := codes >= known).any():
+            self.describe_users(codes[new], attributes.filter(new))
+        return codes
 
     def add_items(self, ids: Sequence[str], attributes: pa.Table) -> Array:
         """The codes of distinct `ids`. Those that are new take their row of `attributes`."""
-        new = self.items.find(ids) == UNKNOWN
-        if new.any():
-            self.bags["item_id"].extend(pa.table({"id": pa.array(ids).filter(new)}))
-            if "item_attributes" in self.bags:
-                attributes = attributes.filter(new)
-                self.bags["item_attributes"].extend(attributes)
-            categories = self._categories_of(attributes, new.sum()).to_pylist()
-            self._categories.add([name for name in categories if name is not None])
-            self._category.extend(self._categories.find(categories))
-        return self.items.add(ids)
+        known, codes = len(self.items), self.meet_items(ids)
+        if (new := codes >= known).any():
+            self.bags["item_id"].put(codes[new], pa.table({"id": pa.array(ids).filter(new)}))
+            self.describe_items(codes[new], attributes.filter(new))
+        return codes
 
-    def _categories_of(self, attributes: pa.Table, size: int) -> pa.Array:
+    def meet_users(self, ids: Sequence[str]) -> Array:
+        """The codes of `ids`. Of those that are new, nothing is known yet."""
+        known, codes = len(self.users), self.users.add(ids)
+        if "profile" in self.bags:
+            self.bags["profile"].add_unknown(len(self.users) - known)
+        return codes
+
+    def meet_items(self, ids: Sequence[str]) -> Array:
+        """The codes of `ids`. Of those that are new, nothing is known yet."""
+        known, codes = len(self.items), self.items.add(ids)
+        if new := len(self.items) - known:
+            for name in self.bags.keys() & ITEM_TABLES:
+                self.bags[name].add_unknown(new)
+            self._category.extend(np.full(new, UNKNOWN))
+        return codes
+
+    def describe_users(self, codes: Array, attributes: pa.Table) -> None:
+        if "profile" in self.bags:
+            self.bags["profile"].put(codes, attributes)
+
+    def describe_items(self, codes: Array, attributes: pa.Table) -> None:
+        """Counts by category that were built before do not follow an item to its new category."""
+        if "item_attributes" in self.bags:
+            self.bags["item_attributes"].put(codes, attributes)
+            categories = self.categories_of(attributes, len(codes)).to_pylist()
+            self.categories.add([name for name in categories if name is not None])
+            self._category.put(codes + 1, self.categories.find(categories))
+
+    def categories_of(self, attributes: pa.Table, size: int) -> pa.Array:
         if self.grouping is None:
             return pa.nulls(size, pa.string())
         column = plain(attributes[self.grouping])
