@@ -1,0 +1,1 @@
+"""A model in production: live events, HTTP, and export."""

@@ -1,0 +1,129 @@
+"""The users and items that live events have brought, and what those events said about them."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from deeptimestream.arrays import Array, Growing
+from deeptimestream.counters.counter import NEVER
+from deeptimestream.data.schema import Kind
+from deeptimestream.data.vocabulary import plain
+from deeptimestream.model import Model
+from deeptimestream.reading import feature_table
+from deeptimestream.serving.events import Event, RecordReader
+
+Claims = dict[str, tuple[int, str]]  # for each attribute: the time of an event, and its value
+
+
+class _Descriptions:
+    """As in a file: an attribute has the log's value, or else that of the earliest event."""
+
+    def __init__(self, logged: pa.Table, kinds: Mapping[str, Kind], reader: RecordReader) -> None:
+        self._logged = {name: plain(logged[name]) for name in kinds}
+        self._is_logged = {
+            name: column.is_valid().to_numpy(zero_copy_only=False)
+            for name, column in self._logged.items()
+        }
+        self._size, self._kinds, self._reader = len(logged), kinds, reader
+        self.claims: dict[int, Claims] = {}  # entries are replaced, so a shallow copy stays put
+
+    def hear(self, codes: Array, events: Iterable[Event]) -> set[int]:
+        """The codes whose attributes these events change."""
+        changed = set()
+        for code, event in zip(codes.tolist(), events, strict=True):
+            for name, cell in event.features.items():
+                if name not in self._kinds or (code < self._size and self._is_logged[name][code]):
+                    continue
+                claims, claim = self.claims.get(code, {}), (event.time, cell)
+                old = claims.get(name, (NEVER, ""))
+                # A stored value may have been meant for a model that typed it otherwise.
+                if claim < old and not self._reader.problem(name, cell):
+                    self.claims[code] = claims | {name: claim}
+                    if cell != old[1]:
+                        changed.add(code)
+        return changed
+
+    def rows(self, changed: Iterable[int]) -> tuple[Array, pa.Table]:
+        codes = np.fromiter(changed, np.int32)
+        records = [{name: cell for name, (_, cell) in self.claims[code].items()} for code in codes]
+        heard, rows = feature_table(records, self._kinds), pa.array(codes, mask=codes >= self._size)
+        merged = {
+            name: pc.coalesce(column.take(rows), heard[name])
+            for name, column in self._logged.items()
+        }
+        return codes, pa.table(merged)
+
+
+class Registry:
+    def __init__(self, model: Model, reader: RecordReader) -> None:
+        self.entities = copy.deepcopy(model.feed.entities)
+        log, kinds = model.log, model.schema.item_attributes
+        self._users = _Descriptions(log.user_attributes, model.schema.user_attributes, reader)
+        self._items = _Descriptions(log.item_attributes, kinds, reader)
+        self._born = Growing(model.dataset.born)  # the time of each item's first event
+        # With these met, no newcomer has an embedding, and none has to be looked for.
+        embedded = model.vocabularies["item_id"].fields[0].values
+        unlogged = embedded.filter(pc.invert(pc.is_in(embedded, log.item_ids))).to_pylist()
+        self.entities.add_items(unlogged, feature_table([{}] * len(unlogged), kinds))
+        self._born.extend(np.full(len(unlogged), NEVER))
+
+    def catalogue(self, time: int) -> Array:
+        return np.flatnonzero(self._born.values < time)
+
+    def meet(self, events: Sequence[Event], time: Array) -> tuple[Array, Array, int]:
+        """The events' users and items, and since when counts by category are out of date."""
+        user = self.entities.meet_users([event.user for event in events])
+        item = self._meet_items([event.item for event in events])
+        outdated = self._describe(self._users.hear(user, events), self._items.hear(item, events))
+        if len(earlier := np.flatnonzero(time < self._born.values[item])):
+            earlier = earlier[np.argsort(-time[earlier])]  # of repeated indices, the last is kept
+            self._born.put(item[earlier], time[earlier])
+        return user, item, outdated
+
+    def state(self) -> dict[str, Any]:
+        """All that `restore` needs, as JSON values that later events leave alone."""
+        entities = self.entities
+        return {
+            "users": entities.users.later,
+            "items": entities.items.later,
+            "categories": entities.categories.later,
+            "claims": [self._users.claims.copy(), self._items.claims.copy()],
+        }
+
+    @property
+    def born(self) -> Array:
+        return self._born.values
+
+    def restore(self, state: Mapping[str, Any], born: Array) -> int:
+        """Give everyone the code that they had. Returns as `meet` does, for the model's log."""
+        self.entities.meet_users(state["users"])
+        self._meet_items(state["items"])
+        self.entities.categories.add(state["categories"])
+        for descriptions, saved in zip((self._users, self._items), state["claims"], strict=True):
+            descriptions.claims = {
+                int(code): {name: tuple(claim) for name, claim in claims.items()}
+                for code, claims in saved.items()
+            }
+        outdated = self._describe(set(self._users.claims), set(self._items.claims))
+        self._born = Growing(born)
+        return outdated
+
+    def _meet_items(self, ids: Sequence[str]) -> Array:
+        codes = self.entities.meet_items(ids)
+        self._born.extend(np.full(len(self.entities.items) - len(self._born.values), NEVER))
+        return codes
+
+    def _describe(self, users: set[int], items: set[int]) -> int:
+        if users:
+            self.entities.describe_users(*self._users.rows(users))
+        if not items:
+            return NEVER
+        codes, attributes = self._items.rows(items)
+        before = self.entities.category(codes)
+        self.entities.describe_items(codes, attributes)
+        moved = codes[self.entities.category(codes) != before]
+        return int(self._born.values[moved].min(initial=NEVER))

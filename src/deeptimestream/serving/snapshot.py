@@ -1,0 +1,144 @@
+"""Live segments on disk, counters and all, so a restart maps them and replays only what is newer.
+
+A snapshot is a cache for one model. Where it does not fit, the journal is replayed in full.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.arrays import Array, digest
+from deeptimestream.counters.counter import Counter, Groups
+from deeptimestream.counters.modes import RATE
+from deeptimestream.data.timelines import Segment, Timelines
+from deeptimestream.data.vocabulary import plain
+from deeptimestream.model import Model
+from deeptimestream.serving.journal import Journal
+from deeptimestream.serving.registry import Registry
+from deeptimestream.serving.tiers import Tier, Tiers
+
+INTERVAL = 50_000  # events between snapshots, unless there are more newcomers to write than that
+
+logger = logging.getLogger(__name__)
+
+
+class Snapshots:
+    """Callers hold the lock of `tiers`."""
+
+    def __init__(
+        self, folder: Path, model: Model, journal: Journal, registry: Registry, tiers: Tiers
+    ) -> None:
+        self._folder, self._fingerprint = folder, _fingerprint(model)
+        self._journal, self._registry, self._tiers = journal, registry, tiers
+        self._writer = ThreadPoolExecutor(1, "snapshot")
+        self._writing: Future[None] | None = None
+        self._position = self._newcomers = 0
+        self._written: set[str] = set()
+
+    def restore(self) -> int:
+        """Load the snapshot, if one fits. Returns the journal position that it reaches."""
+        saved = self._journal.recall("snapshot")
+        if saved is None or saved["fingerprint"] != self._fingerprint:
+            return 0
+        try:
+            born = _read(self._path(saved["born"]))["born"]
+            tiers = [Tier(self._segment(tier["name"]), **tier) for tier in saved["tiers"]]
+        except (OSError, KeyError, ValueError) as error:
+            logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
+            return 0
+        self._tiers.outdate(self._registry.restore(saved["registry"], born))
+        self._tiers.restore(tiers)
+        self._position, self._written = saved["position"], {tier.name for tier in tiers}
+        return self._position
+
+    def save_if_due(self, position: int) -> None:
+        is_idle = self._writing is None or self._writing.done()
+        if is_idle and position - self._position >= max(INTERVAL, self._newcomers):
+            self.save(position)
+
+    def save(self, position: int) -> None:
+        """Note the state now, and write it on another thread."""
+        if position == self._position:
+            return
+        tiers, registry = self._tiers.live(), self._registry.state()
+        manifest = {
+            "fingerprint": self._fingerprint,
+            "position": position,
+            "registry": registry,
+            "born": f"born-{self._fingerprint}-{position}",
+            "tiers": [{"name": t.name, "newest": t.newest, "outdated": t.outdated} for t in tiers],
+        }
+        self._position, self._newcomers = position, len(registry["users"]) + len(registry["items"])
+        self._writing = self._writer.submit(self._save, manifest, tiers, self._registry.born.copy())
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _save(self, manifest: dict[str, Any], tiers: list[Tier], born: Array) -> None:
+        try:
+            self._folder.mkdir(exist_ok=True)
+            _write(self._path(manifest["born"]), {"born": born})
+            for tier in tiers:
+                if tier.name not in self._written:
+                    arrays = {path: vars(at)[name] for path, at, name in _arrays(tier.segment)}
+                    _write(self._path(tier.name), arrays)
+            self._journal.remember("snapshot", manifest)
+            self._written = {tier.name for tier in tiers}
+            for file in self._folder.glob("*.arrow"):
+                if file.stem not in {manifest["born"], *self._written}:
+                    file.unlink()
+        except Exception:
+            logger.exception("Could not write a snapshot. No event is lost; a restart is slower.")
+
+    def _segment(self, name: str) -> Segment:
+        segment, saved = self._tiers.empty_segment(), _read(self._path(name))
+        for path, owner, attribute in _arrays(segment):
+            shape = (-1, *getattr(owner, attribute).shape[1:])
+            setattr(owner, attribute, saved[path].reshape(shape))
+        return segment
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.arrow"
+
+
+def _arrays(owner: object, prefix: str = "") -> Iterator[tuple[str, object, str]]:
+    """Each array inside a segment: its path, the object that holds it, and its name there."""
+    for name, value in vars(owner).items():
+        if isinstance(value, np.ndarray):
+            yield prefix + name, owner, name
+        elif isinstance(value, Timelines | Counter | Groups):
+            yield from _arrays(value, f"{prefix}{name}.")
+
+
+def _write(path: Path, arrays: Mapping[str, Array]) -> None:
+    row = pa.record_batch(
+        {name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.items()}
+    )
+    with path.open("wb") as file:
+        with pa.ipc.new_file(file, row.schema) as writer:
+            writer.write(row)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _read(path: Path) -> dict[str, Array]:
+    row = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+    return {name: row[name].values.to_numpy() for name in row.column_names}
+
+
+def _fingerprint(model: Model) -> str:
+    """Of all that decides the codes, and the contents of a live segment."""
+    log, embedded = model.log, model.vocabularies["item_id"].fields[0].values
+    attributes = map(plain, [*log.user_attributes.columns, *log.item_attributes.columns])
+    columns = log.user_ids, log.item_ids, embedded, *attributes
+    setup = version("deep-time-stream"), model.settings, model.schema, model.feed.entities.grouping
+    blobs = [repr(setup).encode(), *(pa.record_batch({"": c}).serialize() for c in columns)]
+    numbers = [RATE, log.user, log.item, log.time, *([] if log.label is None else [log.label])]
+    return digest(*numbers, *(np.frombuffer(blob, np.uint8) for blob in blobs))
