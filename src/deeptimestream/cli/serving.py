@@ -1,0 +1,73 @@
+"""The commands for a running system: `dts serve` and `dts events`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deeptimestream.cli.models import ModelFolder
+from deeptimestream.cli.output import note
+from deeptimestream.cli.reading import JsonFlag
+from deeptimestream.cli.settings import Device
+from deeptimestream.errors import InputError
+from deeptimestream.serving.limits import Limits
+
+
+def _limit(meaning: str, least: float = 1) -> typer.models.OptionInfo:
+    return typer.Option(min=least, metavar="N", help=meaning, rich_help_panel="Limits")
+
+
+def serve(
+    folder: ModelFolder,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where events are kept across restarts.")
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option(envvar="DTS_TOKEN", help="The bearer token that callers send.")
+    ] = None,
+    threads: Annotated[int, typer.Option(min=1, help="Threads for one request's scores.")] = 1,
+    device: Device = "cpu",
+    max_body_bytes: Annotated[int, _limit("Size of a request.")] = Limits.body_bytes,
+    max_candidates: Annotated[int, _limit("Items to score or return.")] = Limits.candidates,
+    max_history: Annotated[int, _limit("Events in a caller's history.")] = Limits.history,
+    max_events: Annotated[int, _limit("Events in a request.")] = Limits.events,
+    max_waiting: Annotated[int, _limit("Requests in each queue.")] = Limits.waiting,
+    max_wait_seconds: Annotated[float, _limit("Time in a queue.", 0.001)] = Limits.wait_seconds,
+) -> None:
+    """Score over HTTP, and take events as they happen."""
+    import torch
+
+    from deeptimestream.model import load
+
+    try:
+        from deeptimestream.serving import server
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Serving needs {error.name}. Run: pip install 'deep-time-stream[serve]'"
+        ) from None
+
+    torch.set_num_threads(threads)
+    limits = Limits(
+        max_body_bytes, max_candidates, max_history, max_events, max_waiting, max_wait_seconds
+    )
+    with server.bind(host, port, token) as listener:
+        server.serve(load(folder, device), listener, state, token, limits, note)
+
+
+def events(
+    state: Annotated[Path, typer.Argument(help="The --state folder of a server.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file to write.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a server's events as a log, for `dts update`. The server may be running."""
+    from deeptimestream.reading import write_table
+    from deeptimestream.serving.journal import stored_events
+
+    table = stored_events(state)
+    write_table(table, out)
+    if as_json:
+        print(json.dumps({"rows": len(table), "out": str(out)}))
+    note(f"Wrote {len(table):,} events to {out}.")

@@ -1,0 +1,161 @@
+"""The HTTP routes: a thin layer over a `LiveScorer`."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
+from typing import Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic_core import to_json
+
+from deeptimestream.errors import InputError
+from deeptimestream.serving import messages
+from deeptimestream.serving.events import Delivery
+from deeptimestream.serving.gate import Gate, refusal
+from deeptimestream.serving.lanes import Lane
+from deeptimestream.serving.limits import Limits, RefusalError
+from deeptimestream.serving.scorer import LiveScorer, Receipt
+from deeptimestream.units import SECOND
+
+# Work up to these sizes is done on the event loop, since handing it to a thread costs more.
+BRIEF_PAIRS = 100_000  # of a candidate and a click in its history
+BRIEF_RECORDS = 500
+COMMIT_GROUP = 64  # requests that may share one write to the disk
+
+Job = Callable[[], Any]
+logger = logging.getLogger(__name__)
+
+
+def create_app(
+    scorer: LiveScorer,
+    token: str | None = None,
+    limits: Limits = Limits(),  # noqa: B008
+    durable: bool = True,
+) -> FastAPI:
+    """`durable` is for /healthz: whether a restart would find the events again."""
+    refused: dict[int | str, Any] = {code: {"model": messages.Refusal} for code in ("4XX", 503)}
+    app = FastAPI(
+        title="Deep Time-Stream",
+        version=version("deep-time-stream"),
+        redoc_url=None,
+        responses=refused,
+        exception_handlers={InputError: _bad_input, RequestValidationError: _bad_shape},
+    )
+
+    async def commit(deliveries: list[Delivery]) -> list[Receipt]:
+        try:
+            return await asyncio.to_thread(scorer.commit, deliveries)
+        except sqlite3.Error as error:
+            logger.error("Cannot store events: %s", error)
+            raise RefusalError(503, f"Cannot store events ({error}). Send them again.") from error
+
+    brief, long = Lane(_on_the_loop, limits), Lane(_on_a_thread, limits)
+    reading, writing = Lane(_on_a_thread, limits), Lane(commit, limits, COMMIT_GROUP)
+    metrics = _metrics(scorer, {"brief": brief, "long": long, "read": reading, "write": writing})
+    taken = prometheus.Counter("dts_events", "Events received.", ["outcome"], registry=metrics)
+    app.add_middleware(Gate, token=token, limits=limits, metrics=metrics)
+
+    def lane_for(candidates: int, history: list[Any] | None) -> Lane[Job, Any]:
+        records, pairs = len(history or ()), candidates * scorer.model.settings.max_history
+        limits.check("history", records, "events of history")
+        return brief if pairs <= BRIEF_PAIRS and records <= BRIEF_RECORDS else long
+
+    @app.post("/v1/score", response_model=messages.Scores)
+    async def score(ask: messages.ScoreRequest) -> Response:
+        """Score items for one user, from the events strictly before `timestamp`."""
+        limits.check("candidates", len(ask.items), "candidates")
+        scores = await lane_for(len(ask.items), ask.history).submit(
+            lambda: scorer.score(
+                ask.user_id, ask.items, ask.timestamp, ask.context, ask.history, ask.profile
+            )
+        )
+        return _json({"scores": scores.tolist()})
+
+    @app.post("/v1/rank", response_model=messages.Ranking)
+    async def rank(ask: messages.RankRequest) -> Response:
+        """The best items among all those with an event before `timestamp`."""
+        limits.check("candidates", ask.top, "top items")
+        best = await lane_for(scorer.known_items, ask.history).submit(
+            lambda: scorer.rank(
+                ask.user_id, ask.timestamp, ask.top, ask.context, ask.history, ask.profile
+            )
+        )
+        return _json({"items": [item for item, _ in best], "scores": [value for _, value in best]})
+
+    @app.post("/v1/events", response_model=messages.Acknowledgement)
+    async def events(sent: messages.EventsRequest) -> Response:
+        """Take all the events or none. Once acknowledged, they are on disk and in every score."""
+        limits.check("events", len(sent.events), "events")
+        if len(sent.events) <= BRIEF_RECORDS:
+            delivery = scorer.reader.delivery(sent.events)
+        else:
+            delivery = await reading.submit(lambda: scorer.reader.delivery(sent.events))
+        receipt = (await writing.submit(delivery))._asdict()
+        for outcome in "accepted", "upgraded", "repeated":
+            taken.labels(outcome).inc(receipt[outcome])
+        return _json(receipt)
+
+    @app.get("/healthz")
+    async def health() -> messages.Health:
+        """How far the weights have learned, and how far the events reach."""
+        return {
+            "status": "ok",
+            "training_cutoff": _iso(scorer.model.record.learned_until),
+            "newest_event": _iso(scorer.newest_event),
+            "stored_events": scorer.stored,
+            "durable": durable,
+        }
+
+    @app.get("/metrics", response_class=Response)
+    async def measurements() -> Response:
+        """In the text format of Prometheus."""
+        text = prometheus.generate_latest(metrics)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _on_the_loop(jobs: list[Job]) -> list[Any]:
+    return [job() for job in jobs]
+
+
+async def _on_a_thread(jobs: list[Job]) -> list[Any]:
+    return [await asyncio.to_thread(job) for job in jobs]
+
+
+def _metrics(scorer: LiveScorer, lanes: dict[str, Lane[Any, Any]]) -> prometheus.CollectorRegistry:
+    metrics = prometheus.CollectorRegistry()
+    prometheus.ProcessCollector(registry=metrics)
+    waiting = prometheus.Gauge("dts_waiting_requests", "Queued.", ["queue"], registry=metrics)
+    for name, lane in lanes.items():
+        waiting.labels(name).set_function(lane.__len__)
+    for name, meaning, read in (
+        ("stored_events", "Events and late clicks in the state.", lambda: scorer.stored),
+        ("newest_event_timestamp_seconds", "Unix time.", lambda: scorer.newest_event / SECOND),
+    ):
+        prometheus.Gauge(f"dts_{name}", meaning, registry=metrics).set_function(read)
+    return metrics
+
+
+async def _bad_input(request: Request, error: InputError) -> Response:
+    return refusal(422, str(error))
+
+
+async def _bad_shape(request: Request, error: RequestValidationError) -> Response:
+    if isinstance(error.body, bytes):
+        return refusal(415, "Send JSON, with the header 'Content-Type: application/json'.")
+    first = error.errors()[0]
+    return refusal(422, f"{'.'.join(map(str, first['loc']))[:100]}: {first['msg']}.")
+
+
+def _json(content: object) -> Response:
+    return Response(to_json(content), media_type="application/json")
+
+
+def _iso(time: int) -> str:
+    return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time)).isoformat()
