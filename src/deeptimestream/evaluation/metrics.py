@@ -80,6 +80,15 @@ def summarise(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> dict[str, 
     }
 
 
+def deciding_metric(labelled: bool) -> tuple[str, int]:
+    """The validation metric that chooses among models, and the sign that makes more of it better.
+
+    On impressions, GAUC compares rows from different moments, and so punishes a model for following
+    a user's click rate. With sampled negatives, only the order means anything.
+    """
+    return ("log_loss", -1) if labelled else ("auc", 1)
+
+
 def paired_bootstrap(
     user: ArrayLike,
     label: ArrayLike,

@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import deeptimestream as dts
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.splits import TEST
+from deeptimestream.evaluation.metrics import gauc
+from deeptimestream.evaluation.references import overall_popularity, recent_popularity, references
+from deeptimestream.evaluation.staleness import frozen_at
+from deeptimestream.units import DAY
+
+
+def simulated(**options):
+    return dts.simulate(users=100, items=80, events=4_000, **options).log
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["clicks", "impressions"])
+def fitted(request):
+    dataset = Dataset(simulated(impressions=request.param), dts.Settings())
+    return dataset, references(dataset)
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_overall_popularity_counts_the_clicks_known_strictly_before(delay, frozen):
+    log = simulated(impressions=True)
+    log = replace(log, time=log.time // DAY * DAY)  # many ties
+    dataset = Dataset(log, dts.Settings(feedback_delay=f"{delay}d"))
+    rows = dataset.held_out(TEST).rows
+    known = rows.time - delay * DAY
+    if frozen:
+        rows, known = frozen_at(rows, rows.time.min()), np.minimum(known, rows.time.min())
+    counted = (log.item == rows.item[:, None]) & (log.time < known[:, None]) & (log.label == 1)
+    np.testing.assert_array_equal(overall_popularity(dataset).score(rows), counted.sum(axis=1))
+
+
+def test_references_ignore_the_user(fitted):
+    dataset, rankers = fitted
+    rows = dataset.held_out(TEST).rows
+    for ranker in rankers:
+        swapped = rows._replace(user=rows.user[::-1])
+        np.testing.assert_array_equal(ranker.score(rows), ranker.score(swapped))
+
+
+def test_the_test_period_reaches_neither_the_fit_nor_a_frozen_score(fitted):
+    dataset, rankers = fitted
+    log, since = dataset.log, dataset.time[dataset.part == TEST].min()
+    other = replace(log, item=np.where(log.time >= since, log.item[0], log.item))
+    rows = frozen_at(dataset.held_out(TEST).rows, since)
+    for ranker, twin in zip(rankers, references(Dataset(other, dataset.settings)), strict=True):
+        assert twin.name == ranker.name
+        np.testing.assert_allclose(twin.score(rows), ranker.score(rows), rtol=1e-4, atol=1e-6)
+
+
+def test_recent_counts_find_a_planted_trend():
+    dataset = Dataset(simulated(trends=2), dts.Settings())
+    rows, label = dataset.held_out(TEST)
+    overall, recent, learned = (gauc(rows.user, label, r.score(rows)) for r in references(dataset))
+    assert min(recent, learned) > max(overall + 0.15, 0.75)
+
+
+def test_a_steady_catalogue_gets_a_long_time_scale():
+    dataset = Dataset(simulated(trends=0, item_skew=0.7), dts.Settings())
+    assert recent_popularity(dataset).name.endswith("days)")
