@@ -1,6 +1,8 @@
 """A trained model, in users' terms: their ids, their times, their files."""
 
 import copy
+import html
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -24,6 +26,7 @@ from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at, has_test_period
 from deeptimestream.folders import replacing
 from deeptimestream.model_folder import MARKER, Parts, read_parts, write_parts
 from deeptimestream.network import Network
@@ -141,13 +144,16 @@ class Model:
             feature_table([context or {}], self.schema.context)
         )
 
-    def evaluate(self, events: Source | EventLog) -> Metrics:
-        """Metrics over those of `events` that are in the model's test part, or newer than its log."""
+    def evaluate(self, events: Source | EventLog, frozen: bool = False) -> Metrics:
+        """Metrics over those of `events` that are in the model's test part, or newer than its log.
+
+        With `frozen`, counts and histories stop where those events begin, as if the feed had died.
+        """
         given = self.read(events)
         dataset = Dataset(merge_logs(self.log, given), self.settings, self.vocabularies)
         unseen = dataset.time > self.newest_event
         if self.record.held_out_from is not None:
-            by_time = self.settings.split == "time" and self.settings.protocol != "paper"
+            by_time = has_test_period(self.settings)
             unseen |= dataset.time >= self.record.held_out_from if by_time else dataset.part == TEST
         is_given = dataset.order >= len(dataset.log) - len(given)
         chosen = np.flatnonzero(unseen & is_given & dataset.is_sample)
@@ -158,6 +164,11 @@ class Model:
                 "evaluate on newer events."
             )
         rows, label = dataset.samples(chosen, TEST)
+        if frozen:
+            since = int(dataset.time[unseen & is_given].min())
+            if since <= self.newest_event and not has_test_period(self.settings):
+                raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
+            rows = frozen_at(rows, since)
         return summarise(
             rows.user, label, score_rows(self.network, dataset.feed(self.settings), rows)
         )
@@ -167,6 +178,20 @@ class Model:
         parts = Parts(self.network, self.vocabularies, self.log, self.record, self.test_predictions)
         with replacing(Path(path), MARKER) as folder:
             write_parts(parts, folder)
+            self._write_report(folder)
+
+    def _write_report(self, folder: Path) -> None:
+        # Imported here, so that loading and scoring do not wait for Matplotlib.
+        from deeptimestream.evaluation.model_report import model_report
+        from deeptimestream.evaluation.page import REPORT
+
+        try:
+            page = model_report(self.network, self.dataset, self.record, self.test_predictions)
+        except Exception as error:  # no fault in a picture is worth a finished training
+            page = f"The model is saved, but its report could not be made: {error!r}"
+            warnings.warn(page, RuntimeWarning, stacklevel=3)
+            page = f'<!doctype html><meta charset="utf-8"><p>{html.escape(page)}'
+        (folder / REPORT).write_text(page, encoding="utf-8")
 
 
 def load(path: str | PathLike[str], device: str = "cpu") -> Model:

@@ -23,6 +23,9 @@ def evaluate(
     events: Annotated[list[Path], typer.Argument(help="The training log, or newer events.")],
     items: SideTable = None,
     users: SideTable = None,
+    frozen: Annotated[
+        bool, typer.Option("--frozen", help="Stop counts and histories where these events begin.")
+    ] = False,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
@@ -31,9 +34,9 @@ def evaluate(
     from deeptimestream.reading import read_more
 
     model = load(folder, device)
-    metrics = model.evaluate(read_more(events, model.schema, items=items, users=users))
-    labelled = model.schema.labelled
-    print(json.dumps(metrics, indent=2) if as_json else format_metrics({"test": metrics}, labelled))
+    metrics = model.evaluate(read_more(events, model.schema, items=items, users=users), frozen)
+    table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
+    print(json.dumps(metrics, indent=2) if as_json else table)
 
 
 def predict(

@@ -1,0 +1,111 @@
+"""One user's interests as a model sees them, over a day and over weeks: the paper's Figure 1."""
+
+import numpy as np
+from pydantic import BaseModel
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.entities import UNKNOWN
+from deeptimestream.evaluation.slices import sample_rows
+from deeptimestream.network import Network
+from deeptimestream.scoring import score_rows
+from deeptimestream.units import DAY, HOUR, WEEK
+
+TOPICS = 4
+ITEMS_A_TOPIC = 8
+SPAN, DAYS_SHOWN = 8 * WEEK, 28
+HOURS_AVERAGED = np.array([3, 9, 15, 21]) * HOUR
+CLICKS_SHOWN = 300
+CLICKS_COUNTED = 200_000  # to find each topic's popular items
+
+
+class Topic(BaseModel):
+    name: str
+    by_hour: list[float]  # its share of the scores, at each of `Interests.hours`
+    by_day: list[float]
+    clicks: list[int]  # when the user really clicked on it
+
+
+class Interests(BaseModel):
+    """Times are microseconds."""
+
+    user: str
+    grouping: str | None  # the attribute whose values are the topics; None if items are
+    hours: list[int]
+    days: list[int]
+    topics: list[Topic]
+
+
+def trace_interests(network: Network, dataset: Dataset) -> Interests | None:
+    """Of the user with the most clicks. None if they never clicked on two different things."""
+    clicks = dataset.segment.clicks
+    if not len(clicks):
+        return None
+    busiest = np.diff(clicks.groups.offsets).argmax()
+    own = slice(*clicks.groups.offsets[busiest : busiest + 2])
+    user, item, time = clicks.groups.keys[busiest], clicks.item[own], clicks.time[own]
+
+    grouping = dataset.entities.grouping
+    if len(_commonest(dataset.entities.category(item), 2)) < 2:
+        grouping = None
+    topic_of = dataset.entities.category if grouping else np.asarray
+    topics = _commonest(topic_of(item), TOPICS)
+    if len(topics) < 2:
+        return None
+    seen = np.append(clicks.item[sample_rows(len(clicks), CLICKS_COUNTED)], item)
+    members = [_commonest(seen[topic_of(seen) == topic], ITEMS_A_TOPIC) for topic in topics]
+
+    # From here on, the user has a history and every topic has an item.
+    first_day = max(time[0], *(dataset.born[items].min() for items in members)) // DAY + 1
+    last_day = max(time[-1] // DAY - 1, first_day)
+    days = np.linspace(max(first_day, last_day - SPAN // DAY), last_day, DAYS_SHOWN)
+    days = np.unique(days.round().astype(np.int64)) * DAY
+    hours = last_day * DAY + np.arange(49) * (HOUR // 2)
+    by_hour = _shares(network, dataset, user, members, hours)
+    by_day = _shares(network, dataset, user, members, (days[:, None] + HOURS_AVERAGED).ravel())
+    by_day = by_day.reshape(len(topics), len(days), -1).mean(axis=2)
+    return Interests(
+        user=dataset.log.user_ids[user].as_py(),
+        grouping=grouping,
+        hours=hours.tolist(),
+        days=days.tolist(),
+        topics=[
+            Topic(
+                name=_name(dataset, grouping, members[number][0]),
+                by_hour=by_hour[number].tolist(),
+                by_day=by_day[number].tolist(),
+                clicks=time[topic_of(item) == topic][-CLICKS_SHOWN:].tolist(),
+            )
+            for number, topic in enumerate(topics)
+        ],
+    )
+
+
+def _commonest(codes: Array, count: int) -> Array:
+    distinct, counts = np.unique(codes[codes != UNKNOWN], return_counts=True)
+    return distinct[np.argsort(-counts, kind="stable")[:count]]
+
+
+def _shares(
+    network: Network, dataset: Dataset, user: int, members: list[Array], times: Array
+) -> Array:  # [topics, times]
+    """Each topic's mean score, over those of its items that exist by then, as a share of all."""
+    items = np.concatenate(members)
+    item, time = np.tile(items, len(times)), np.repeat(times, len(items))
+    context = None
+    if (vocabulary := dataset.vocabularies.get("context")) is not None:
+        context = vocabulary.encode(vocabulary.missing(len(item)))
+    rows = Rows(np.full(len(item), user), item, time, context)
+    scores = score_rows(network, dataset.feed(network.settings), rows).reshape(len(times), -1)
+
+    exists = dataset.born[items] < times[:, None]
+    in_topic = np.repeat(np.eye(len(members)), list(map(len, members)), axis=0)
+    means = (scores * exists) @ in_topic / np.maximum(exists @ in_topic, 1)
+    return means.T / np.maximum(means.sum(axis=1), np.finfo(float).tiny)
+
+
+def _name(dataset: Dataset, grouping: str | None, item: int) -> str:
+    column = dataset.log.item_attributes[grouping] if grouping else dataset.log.item_ids
+    value = column[item].as_py()
+    return value[0] if isinstance(value, list) else value

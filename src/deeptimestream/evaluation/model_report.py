@@ -1,0 +1,112 @@
+"""The report in a model's folder."""
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.data.splits import TEST
+from deeptimestream.data.vocabulary import plain, positions_in
+from deeptimestream.evaluation import page
+from deeptimestream.evaluation.comparison import model_name
+from deeptimestream.evaluation.interests import trace_interests
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.page import Section
+from deeptimestream.evaluation.slices import sample_rows
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at, has_test_period
+from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells, number
+from deeptimestream.network import Network
+from deeptimestream.record import Record
+from deeptimestream.scoring import score_rows
+from deeptimestream.units import format_time
+
+EVENTS_RESCORED = 8_192  # the most that are scored again, with live counts and with frozen ones
+
+
+def model_report(
+    network: Network, dataset: Dataset, record: Record, predictions: pa.Table | None
+) -> str:
+    settings, labelled = network.settings, dataset.label is not None
+    name = model_name(settings.base, settings.dynamics)
+    summary = (
+        f"It has learned from events up to {format_time(record.learned_until)}. To see what time "
+        "adds over the base model alone, and over popularity, run “dts compare”."
+    )
+    sections = [
+        _results(record, labelled),
+        page.interests_section(name, trace_interests(network, dataset)),
+        _frozen(name, network, dataset, record),
+        page.curves_section("Learning curves", {name: [record.curve]}, labelled),
+        *_diagnoses(name, network, dataset, record, predictions),
+    ]
+    return page.render(f"Model: {name}", summary, dataset, settings.model_dump(), sections)
+
+
+def _results(record: Record, labelled: bool) -> Section:
+    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled, "rows"]
+    parts = {"validation": record.metrics["valid"], "test": record.metrics["test"]}
+    rows = [
+        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, f"{of['rows']:,}"]
+        for part, of in parts.items()
+    ]
+    if "update" in record.metrics:
+        text = (
+            "This model has been updated. The test figures are from before it learned their rows. "
+            "The validation figures and the learning curves are those of its first training."
+        )
+        return Section("Results", text, Table(header, rows, marked="test"))
+    train = record.metrics["train"]
+    text = (
+        f"Epoch {record.best_epoch} of {train['epochs']} was chosen on validation. Training took "
+        f"{train['seconds']:,.1f} s for {train['samples']:,} samples."
+    )
+    if record.held_out_from is None:
+        text += " The test figures are from before the model went on to learn the test part."
+    return Section("Results", text, Table(header, rows, marked="test"))
+
+
+def _frozen(name: str, network: Network, dataset: Dataset, record: Record) -> Section:
+    since = record.held_out_from
+    advice = "“dts evaluate --frozen” measures it on newer events."
+    if not has_test_period(network.settings):
+        return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD} {advice}")
+    if since is None:
+        return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")
+    events = np.flatnonzero((dataset.time >= since) & dataset.is_sample)
+    chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
+    rows, label = dataset.samples(chosen, TEST)
+    live, frozen = (
+        summarise(rows.user, label, score_rows(network, dataset.feed(network.settings), each))
+        for each in (rows, frozen_at(rows, since))
+    )
+    note = ""
+    if len(chosen) < len(events):
+        note = (
+            f" From a sample of {len(chosen):,} of the {len(events):,} events since then; "
+            "“dts evaluate --frozen” takes them all."
+        )
+    return page.frozen_section({name: (live, frozen)}, since, note)
+
+
+def _diagnoses(
+    name: str, network: Network, dataset: Dataset, record: Record, predictions: pa.Table | None
+) -> list[Section]:
+    if predictions is None:
+        text = "Not shown: the model's folder had no test_predictions.parquet."
+        return [Section("Calibration, and accuracy by kind of row", text)]
+    some, log = predictions.take(sample_rows(len(predictions), page.ROWS_DRAWN)), dataset.log
+    rows = Rows(
+        positions_in(log.user_ids, plain(some["user_id"])),
+        positions_in(log.item_ids, plain(some["item_id"])),
+        some["timestamp"].cast(pa.int64()).to_numpy(),
+    )
+    new_after = None
+    if record.held_out_from is None:  # every item has an embedding by now, so go by their ages
+        new_after = int(rows.time.min()) - 1 if "update" in record.metrics else network.span[1]
+    return page.diagnosis_sections(
+        dataset,
+        Samples(rows, some["label"].to_numpy()),
+        {name: [some["score"].to_numpy()]},
+        page.sampling_note(len(some), len(predictions)),
+        new_after,
+    )

@@ -1,0 +1,153 @@
+"""The sections that reports are made of, and the page that holds them."""
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.evaluation import figures
+from deeptimestream.evaluation.interests import Interests
+from deeptimestream.evaluation.metrics import calibration_curve, deciding_metric
+from deeptimestream.evaluation.slices import accuracy, slices
+from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, Table, metric_cells
+from deeptimestream.record import Epoch, Metrics
+from deeptimestream.units import DAY, format_time
+
+REPORT = "report.html"
+FROZEN = "Live against frozen counts"
+ROWS_DRAWN = 128_000  # the most test rows that a picture is made from
+
+
+class Section(NamedTuple):
+    """One with neither a table nor a picture says in its text why not."""
+
+    title: str
+    text: str
+    table: Table | None = None
+    picture: str | None = None
+    legend: Sequence[str] = ()
+
+
+def render(
+    title: str,
+    summary: str,
+    dataset: Dataset,
+    settings: Mapping[str, object],
+    sections: Sequence[Section],
+) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    log = dataset.log
+    return environment.from_string(source).render(
+        title=title,
+        summary=summary,
+        facts={
+            "clicks" if log.label is None else "impressions": f"{len(log):,}",
+            "users": f"{len(log.user_ids):,}",
+            "items": f"{len(log.item_ids):,}",
+            "first event": format_time(log.time.min())[:10],
+            "last event": format_time(log.time.max())[:10],
+        },
+        caution=NOT_CLICK_RATES if log.label is None else None,
+        sections=sections,
+        settings=settings,
+        colours=figures.COLOURS,
+    )
+
+
+def sampling_note(used: int, total: int) -> str:
+    return f" From a sample of {used:,} of the {total:,} test rows." if used < total else ""
+
+
+def frozen_section(
+    models: Mapping[str, tuple[Metrics, Metrics]], since: int, note: str = ""
+) -> Section:
+    """`models` holds each one's live figures and its frozen ones."""
+    header = [f"{name}, {feed}" for name in METRIC_NAMES.values() for feed in ("live", "frozen")]
+    rows = [
+        [name, *np.column_stack(list(map(metric_cells, both))).ravel().tolist()]
+        for name, both in models.items()
+    ]
+    text = (
+        "Live, each row sees every event before it. Frozen, counts and histories stop at the start "
+        f"of the test period, {format_time(since)}, as they do if a model is never fed new events."
+    )
+    return Section(FROZEN, text + note, Table(["", *header], rows))
+
+
+def curves_section(
+    title: str, models: Mapping[str, Sequence[Sequence[Epoch]]], labelled: bool
+) -> Section:
+    """`models` holds a curve for each seed."""
+    metric, _ = deciding_metric(labelled)
+    text = f"A line a run. The epoch with the best validation {METRIC_NAMES[metric]} is kept."
+    picture = figures.learning_curves(list(models.values()), metric)
+    return Section(title, text, None, picture, list(models))
+
+
+def diagnosis_sections(
+    dataset: Dataset,
+    samples: Samples,
+    models: Mapping[str, Sequence[Array]],
+    note: str,
+    new_after: int | None = None,
+) -> list[Section]:
+    """Calibration, and accuracy by slice. `models` holds the scores of `samples` for each seed."""
+    sampled, legend = dataset.label is None, list(models)
+    curves = [
+        calibration_curve(np.tile(samples.label, len(seeds)), np.concatenate(seeds))
+        for seeds in models.values()
+    ]
+    if sampled:
+        outcome = "Share of rows that are clicks rather than sampled negatives"
+        text = "Half of these rows are clicks by construction, so neither axis is a click rate."
+    else:
+        outcome, text = "Observed click rate", "On the dashed line, scores are true click rates."
+    text = f"Test rows in up to ten equal bins of score. {text}{note}"
+    sections = [Section("Calibration", text, None, figures.calibration(curves, outcome), legend)]
+
+    new = "had no event in the training part"
+    if new_after is not None:
+        new = f"was first seen after {format_time(new_after)}"
+    captions = {
+        "Accuracy by history length": "By the number of clicks that the user had made before.",
+        "Accuracy by time since the last event": "By the time since the user's last click.",
+        "Known against new items": f"A new item {new}."
+        + (" A negative counts with the click that it was drawn for." if sampled else ""),
+    }
+    sliced = slices(dataset, samples, new_after)
+    for (title, text), groups in zip(captions.items(), sliced, strict=True):
+        values = [
+            [accuracy(samples, seeds, rows, within_users=sampled) for rows in groups.values()]
+            for seeds in models.values()
+        ]
+        sizes = {name: len(rows) for name, rows in groups.items()}
+        picture = figures.accuracy_by_group(sizes, values, "GAUC" if sampled else "AUC")
+        text += f" Bars start at 0.5, which is chance. Groups with no rows are left out.{note}"
+        sections.append(Section(title, text, None, picture, legend))
+    return sections
+
+
+def interests_section(model: str, traced: Interests | None) -> Section:
+    title = "One user's interests"
+    if traced is None:
+        return Section(title, "Not shown: the busiest user has not clicked on two different items.")
+    topics = (
+        f"commonest values of “{traced.grouping}”, each scored by its most popular items"
+        if traced.grouping
+        else "most clicked items"
+    )
+    text = (
+        f"How {model} divides its scores for the busiest user, “{traced.user}”, among their "
+        f"{topics}, knowing only earlier events. The ticks below are the user's own clicks."
+    )
+    if not any(time % DAY for topic in traced.topics for time in topic.clicks):
+        text += " Their times are whole days, so there was no time of day to learn."
+    legend = [topic.name for topic in traced.topics]
+    return Section(title, text, None, figures.interests(traced), legend)

@@ -1,0 +1,30 @@
+"""Figures as text, for the terminal and for the report alike."""
+
+from typing import NamedTuple
+
+from deeptimestream.record import Metrics
+
+METRIC_NAMES = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
+NOT_CLICK_RATES = "Negatives were sampled, so scores rank items but are not click rates."
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]  # the first cell names the row
+    marked: str | None = None  # the name of a row to draw the eye to
+
+    def __str__(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in lines
+        )
+
+
+def number(value: float | None, spec: str = ".4f", unit: str = "") -> str:
+    return "n/a" if value is None else f"{value:{spec}}{unit}"
+
+
+def metric_cells(metrics: Metrics) -> list[str]:
+    return [number(metrics.get(key)) for key in METRIC_NAMES]

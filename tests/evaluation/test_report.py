@@ -1,0 +1,135 @@
+import base64
+import html
+import re
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import deeptimestream as dts
+from deeptimestream.evaluation import model_report, page
+from deeptimestream.evaluation.interests import trace_interests
+
+# Saving turns a failed report into a warning.
+pytestmark = pytest.mark.filterwarnings("error")
+
+AWKWARD = r"_<script>$\frac{$ & 日本 {{ 1 }}"
+QUICK = {"base": "dnn", "epochs": 1, "progress": False}
+
+
+def report_of(model, folder):
+    model.save(folder)
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def world():
+    return dts.simulate(users=100, items=40, events=5_000, drift=0, trends=0.3)
+
+
+@pytest.fixture(scope="module")
+def model(world):
+    log = world.log
+
+    def awkward(names):
+        return pc.binary_join_element_wise(AWKWARD, names, "")
+
+    attributes = pa.table({"category": awkward(log.item_attributes["category"])})
+    log = replace(log, user_ids=awkward(log.user_ids), item_attributes=attributes)
+    return dts.train(log, **QUICK | {"epochs": 3})
+
+
+@pytest.fixture(scope="module")
+def report(model, tmp_path_factory):
+    return report_of(model, tmp_path_factory.mktemp("model"))
+
+
+def test_the_report_is_whole_and_self_contained(report):
+    assert re.findall("<h2>(.*)</h2>", html.unescape(report)) == [
+        "Results",
+        "One user's interests",
+        "Live against frozen counts",
+        "Learning curves",
+        "Calibration",
+        "Accuracy by history length",
+        "Accuracy by time since the last event",
+        "Known against new items",
+    ]
+    sources = re.findall('(?:src|href)="([^"]*)"', report)
+    assert len(sources) == 6
+    for source in sources:
+        svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
+        assert ElementTree.fromstring(svg).tag.endswith("svg")
+
+
+def test_ids_and_names_are_text(report):
+    assert "<script" not in report
+    assert f"“{html.escape(AWKWARD)}u" in report
+    assert f"<bdi>{html.escape(AWKWARD)}" in report
+
+
+def test_sampled_negatives_are_not_called_click_rates(report):
+    assert "are not click rates" in report
+    assert "true click rates" not in report and "actual clicks" not in report
+
+
+def test_the_report_and_evaluate_agree_live_and_frozen(model, report):
+    live, frozen = model.evaluate(model.log), model.evaluate(model.log, frozen=True)
+    assert live == pytest.approx(model.metrics["test"])
+    assert frozen["rows"] == live["rows"] and frozen["log_loss"] != live["log_loss"]
+    assert f"<td>{live['gauc']:.4f}</td><td>{frozen['gauc']:.4f}</td>" in report
+
+
+def test_interests_follow_the_planted_day_and_night(world, model):
+    traced = trace_interests(model.network, model.dataset)
+    hours = np.array(traced.hours)
+    user = np.full(len(hours), model.log.user_ids.to_pylist().index(traced.user))
+    planted = world.catalogue.topic_names.take(world.people.habit(user, hours)).to_pylist()
+    shares = np.array([topic.by_hour for topic in traced.topics])
+    found = [traced.topics[best].name.removeprefix(AWKWARD) for best in shares.argmax(axis=0)]
+    np.testing.assert_allclose(shares.sum(axis=0), 1)
+    assert np.mean(np.array(found) == planted) > 0.7
+
+
+def test_sampling_is_declared(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "ROWS_DRAWN", 256)
+    monkeypatch.setattr(model_report, "EVENTS_RESCORED", 128)
+    report = report_of(model, tmp_path)
+    assert report.count("From a sample of 256 of the") == 4
+    assert "From a sample of 128 of the" in report
+
+
+def test_a_degenerate_log_gets_a_report_that_says_what_is_missing(tmp_path):
+    """One user, one click, and all within a minute."""
+    events = {
+        "user_id": ["u"] * 20,
+        "item_id": ["a", "b"] * 10,
+        "timestamp": list(range(1_700_000_000, 1_700_000_020)),
+        "label": [1] + [0] * 19,
+    }
+    report = report_of(dts.train(events, **QUICK), tmp_path)
+    assert "<td>n/a</td>" in report and "true click rates" in report
+    assert "Not shown: the busiest user" in report
+
+
+def test_frozen_counts_need_a_test_period(world, tmp_path):
+    model = dts.train(world.log, protocol="paper", **QUICK)
+    assert "Not measured. Each user" in report_of(model, tmp_path)
+    with pytest.raises(dts.InputError, match="newer than the model's log"):
+        model.evaluate(world.log, frozen=True)
+
+
+def test_a_refitted_model_is_not_measured_on_what_it_learned(world, tmp_path):
+    report = report_of(dts.train(world.log, refit=True, **QUICK), tmp_path)
+    assert "Not measured: the model has learned its test part" in report
+    assert "A new item was first seen after" in report
+
+
+def test_a_failing_report_does_not_lose_the_model(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_report, "trace_interests", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="report could not be made"):
+        assert "ZeroDivisionError" in report_of(model, tmp_path)
+    assert dts.load(tmp_path).metrics == model.metrics
