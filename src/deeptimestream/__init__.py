@@ -11,30 +11,42 @@ if TYPE_CHECKING:
     from deeptimestream.data.simulator import simulate
     from deeptimestream.model import Model, load
     from deeptimestream.reading import read_events
+    from deeptimestream.serving.scorer import LiveScorer
     from deeptimestream.settings import Settings
+    from deeptimestream.training.compare import compare
+    from deeptimestream.training.prepare import prepare
     from deeptimestream.training.train import train
+    from deeptimestream.training.update import update
 
 __all__ = [
     "EventLog",
     "InputError",
+    "LiveScorer",
     "Model",
     "Settings",
+    "compare",
     "load",
     "nn",
+    "prepare",
     "read_events",
     "simulate",
     "train",
+    "update",
 ]
 
 # Imported on first use, so that `dts --help` does not wait for PyTorch.
 _HOMES = {
     "EventLog": "data.log",
+    "LiveScorer": "serving.scorer",
     "Model": "model",
     "Settings": "settings",
+    "compare": "training.compare",
     "load": "model",
+    "prepare": "training.prepare",
     "read_events": "reading",
     "simulate": "data.simulator",
     "train": "training.train",
+    "update": "training.update",
 }
 
 

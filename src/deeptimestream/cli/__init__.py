@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from deeptimestream.cli import demo, models, reading, training
+from deeptimestream.cli import compare, demo, models, reading, serving, training
 from deeptimestream.errors import InputError
 
 app = typer.Typer(
@@ -16,13 +16,18 @@ app = typer.Typer(
 for command in (
     demo.demo,
     reading.inspect,
+    training.prepare,
     training.train,
+    training.update,
     models.evaluate,
     models.predict,
     models.rank,
+    serving.serve,
+    serving.events,
     reading.datasets,
 ):
     app.command()(command)
+app.command(cls=compare.SpacedLists)(compare.compare)
 
 
 def main() -> None:

@@ -1,0 +1,132 @@
+"""Bases × dynamics × seeds on the same rows: does time help, and which model is best?"""
+
+from collections.abc import Iterable
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import Progress
+
+from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.splits import TEST, VALID
+from deeptimestream.devices import find_device
+from deeptimestream.errors import InputError
+from deeptimestream.evaluation.comparison import (
+    ALONE,
+    Comparison,
+    Outcome,
+    Run,
+    measure_models,
+    measure_reference,
+    model_name,
+    recommend,
+)
+from deeptimestream.evaluation.comparison_report import comparison_report
+from deeptimestream.evaluation.interests import trace_interests
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.page import REPORT
+from deeptimestream.evaluation.references import references
+from deeptimestream.evaluation.staleness import frozen_at, has_test_period
+from deeptimestream.reading import Source, read_events
+from deeptimestream.scoring import score_rows
+from deeptimestream.settings import Settings
+from deeptimestream.training.compare_folder import RESULTS, ComparisonFolder, shared_settings
+from deeptimestream.training.run import progress_bars
+from deeptimestream.training.train import train_on
+
+BASES, DYNAMICS = ("din",), ("neural", "jump")  # unless others are named
+
+
+def compare(
+    log: EventLog | Source,
+    out: str | PathLike[str],
+    *,
+    bases: str | Iterable[str] = BASES,
+    dynamics: str | Iterable[str] = DYNAMICS,
+    seeds: int = 3,
+    device: str = "cpu",
+    progress: bool = True,
+    **settings: Any,
+) -> Comparison:
+    """Train each base alone and with each dynamics, and write the results and a report to `out`.
+
+    `settings` are the other fields of `Settings`; seeds count up from its `seed`. Runs that `out`
+    already holds are not trained again, so a comparison can be carried on, or widened.
+    """
+    grid = plan_runs(bases, dynamics, seeds, settings)
+    shared, where = grid[0], find_device(device)
+    folder = ComparisonFolder(Path(out), shared)
+    dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), shared)
+    valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
+    since = int(dataset.time[dataset.part == TEST].min()) if has_test_period(shared) else None
+    folder.claim(dataset)
+
+    runs: dict[tuple[str, str], list[Run]] = {}
+    finished = list(map(folder.load, grid))
+    with progress_bars(progress) as bars:
+        for number, (each, run) in enumerate(zip(grid, finished, strict=True), 1):
+            if progress:
+                name, done = model_name(each.base, each.dynamics), ": already done" * bool(run)
+                line = f"Run {number} of {len(grid)}, {name}, seed {each.seed}{done}"
+                bars.console.print(line, highlight=False)
+            run = run or folder.save(each, _run(dataset, each, test, since, where, bars))
+            runs.setdefault((each.base, each.dynamics), []).append(run)
+
+    rankers, results = references(dataset), measure_models(runs, test)
+    beside = [measure_reference(ranker, valid, test, since) for ranker in rankers]
+    comparison = Comparison(
+        settings=shared_settings(shared),
+        seeds=[each.seed for each in grid[:seeds]],
+        frozen_at=since,
+        results=results,
+        references=beside,
+        recommendation=recommend(results, beside, labelled=dataset.label is not None),
+    )
+    (folder.path / RESULTS).write_text(comparison.model_dump_json(indent=2), encoding="utf-8")
+    report = comparison_report(comparison, runs, rankers[-1], dataset, test)
+    (folder.path / REPORT).write_text(report, encoding="utf-8")
+    return comparison
+
+
+def plan_runs(
+    bases: str | Iterable[str], dynamics: str | Iterable[str], seeds: int, settings: dict[str, Any]
+) -> list[Settings]:
+    """The settings of every run, so that a mistake shows before any training."""
+    if "base" in settings:
+        raise InputError("A comparison takes several bases: write bases=[...], not base=.")
+    if not isinstance(seeds, int) or seeds < 1:
+        raise InputError(f"seeds = {seeds!r}: give the number of runs of each model, at least 1.")
+    first = Settings.of(**settings).seed
+    grid = product(_names(bases), _names([ALONE, *_names(dynamics)]), range(first, first + seeds))
+    runs = [Settings.of(**settings | {"base": b, "dynamics": d, "seed": s}) for b, d, s in grid]
+    if not runs:
+        raise InputError("There is nothing to compare. Name at least one base, such as din.")
+    return runs
+
+
+def _names(given: str | Iterable[str]) -> list[str]:
+    """Distinct, in order. Any entry may hold several, separated by commas."""
+    text = given if isinstance(given, str) else ",".join(given)
+    return list(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _run(
+    dataset: Dataset,
+    settings: Settings,
+    test: Samples,
+    since: int | None,
+    device: torch.device,
+    progress: Progress,
+) -> Run:
+    model = train_on(dataset, settings, device, progress)
+    assert model.test_predictions is not None
+    frozen = None
+    if since is not None:
+        scores = score_rows(model.network, dataset.feed(settings), frozen_at(test.rows, since))
+        frozen = summarise(test.rows.user, test.label, scores)
+    interests = trace_interests(model.network, dataset)
+    outcome = Outcome(record=model.record, frozen=frozen, interests=interests)
+    return Run(outcome, model.test_predictions["score"].to_numpy())
