@@ -1,0 +1,92 @@
+"""Recall@K of ranking the whole catalogue, against recent popularity, on the test period.
+
+Usage: python benchmarks/recall.py beauty --data DIR [--clicks 2000] [--out recall.json]
+
+For each sampled test click, every item with an earlier event is scored at the click's time, as
+`dts rank` does. No item is filtered out, not even one that the user has clicked before. Clicks that
+are a user's first or an item's first are not test rows, and are not sampled.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+from logs import LOGS, add_log_arguments
+
+import deeptimestream as dts
+from deeptimestream.arrays import Array
+from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.splits import TEST, VALID
+from deeptimestream.evaluation.references import RECENT_MODES, Reference, popularity
+from deeptimestream.evaluation.staleness import has_test_period
+from deeptimestream.evaluation.tables import Table
+from deeptimestream.scoring import score_rows
+
+
+def sample_clicks(dataset: Dataset, part: int, count: int) -> Array:
+    events = dataset.events(part)
+    if dataset.label is not None:  # an item's first impression has no catalogue to be found in
+        is_known = dataset.time[events] > dataset.born[dataset.item[events]]
+        events = events[is_known & (dataset.label[events] == 1)]
+    return np.random.default_rng(0).permutation(events)[:count]
+
+
+def hits(dataset: Dataset, ranker: Reference, clicks: Array, top: int) -> Array:
+    """For each click, the chance that its item is in the top, if ties are broken at random."""
+    found = []
+    for click in clicks:
+        items = np.flatnonzero(dataset.born < dataset.time[click])
+        same = np.full(len(items), click)
+        context = None if dataset.context is None else dataset.context.take(dataset.order[same])
+        scores = ranker.score(Rows(dataset.user[same], items, dataset.time[same], context))
+        own = scores[np.searchsorted(items, dataset.item[click])]
+        found.append((top - (scores > own).sum()) / (scores == own).sum())
+    return np.clip(found, 0, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add_log_arguments(parser)
+    parser.add_argument("--model", type=Path, help="a model trained on this log; else one is made")
+    parser.add_argument("--clicks", type=int, default=2_000, help="test clicks to sample")
+    parser.add_argument("--top", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0, help="of the model that is made")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, help="a JSON file to write")
+    options = parser.parse_args()
+
+    named, top = LOGS[options.log], options.top
+    if not has_test_period(dts.Settings.of(**named.protocol)):
+        parser.error(f"{options.log} has no test period: choose a log that is split by time")
+    if options.model:
+        model = dts.load(options.model, options.device)
+    else:
+        log = named.read(options.data)
+        model = dts.train(log, seed=options.seed, device=options.device, **named.protocol)
+    if model.record.held_out_from is None or not has_test_period(model.settings):
+        parser.error("this model has learned from the test period: train one without --refit")
+
+    # Popularity gets the time scale that is best at this very task, on the validation period.
+    dataset = model.dataset
+    valid, test = (sample_clicks(dataset, part, options.clicks) for part in (VALID, TEST))
+    scales = [popularity(dataset, mode) for mode in RECENT_MODES]
+    recent = max(scales, key=lambda ranker: hits(dataset, ranker, valid, top).mean())
+    ours = Reference("model", lambda rows: score_rows(model.network, model.feed, rows), True)
+
+    found = {ranker.name: hits(dataset, ranker, test, top) for ranker in (ours, recent)}
+    found["difference"] = found[ours.name] - found[recent.name]
+    results = {
+        name: {"recall": each.mean(), "standard_error": each.std() / len(each) ** 0.5}
+        for name, each in found.items()
+    }
+    rows = [[name, *(f"{value:.4f}" for value in each.values())] for name, each in results.items()]
+    print(Table([f"{len(test):,} test clicks", f"Recall@{top}", "standard error"], rows))
+    if options.out:
+        head = {"log": options.log, "top": top, "clicks": len(test)}
+        options.out.write_text(json.dumps(head | {"results": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""Train the rivals to convergence, and test them on exactly our test rows.
+
+Usage: python benchmarks/rivals.py beauty-paper --data DIR --seeds 3 --out rivals.json
+
+Like our models, they stop early on our validation rows: by AUC, or on impressions by log loss.
+Test figures are recorded for every epoch, but never choose one.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from logs import LOGS, add_log_arguments
+from peers import DeepCTR, Encoder
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.batches import Rows, assemble
+from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.data.splits import TEST, TRAIN, VALID
+from deeptimestream.evaluation.metrics import deciding_metric, summarise
+from deeptimestream.evaluation.slices import mean
+from deeptimestream.evaluation.staleness import frozen_at, has_test_period
+from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells
+
+Result = dict[str, Any]
+
+CHUNK = 2048  # rows scored at a time
+FEW_VALUES = 1_000  # trees overfit on fields with more, such as ids
+TREE_PATIENCE = 50
+TREES = {
+    "objective": "binary",
+    "learning_rate": 0.05,
+    "num_leaves": 63,
+    "min_data_in_leaf": 100,
+    "feature_fraction": 0.8,
+    "bagging_fraction": 0.8,
+    "bagging_freq": 1,
+    "verbosity": -1,
+}
+
+
+def in_chunks(function: Callable[[Rows], Array], rows: Rows) -> Array:
+    chunks = np.split(np.arange(len(rows.user)), range(CHUNK, len(rows.user), CHUNK))
+    return np.concatenate([function(rows.take(chunk)) for chunk in chunks])
+
+
+def measure(score: Callable[[Rows], Array], samples: Samples) -> Result:
+    return summarise(samples.rows.user, samples.label, in_chunks(score, samples.rows))
+
+
+def deepctr(base: str, dataset: Dataset, seed: int, options: argparse.Namespace) -> Result:
+    """`seconds` is the time in its steps alone: making its batches is not held against it."""
+    peer = DeepCTR(base, Encoder(dataset), options.device, seed, options.learning_rate)
+    held_out = {"valid": dataset.held_out(VALID), "test": dataset.held_out(TEST)}
+    random, events = np.random.default_rng(seed), dataset.events(TRAIN)
+    metric, sign = deciding_metric(labelled=dataset.label is not None)
+
+    curve: list[Result] = []
+    seconds = 0.0
+    for epoch in range(1, options.epochs + 1):
+        rows, label = dataset.samples(events, TRAIN, seed=int(random.integers(2**62)))
+        steps = -(-len(label) // options.batch_size)
+        for index in np.array_split(random.permutation(len(label)), steps):
+            batch, target = peer.batch(rows.take(index)), peer.tensor(label[index])
+            started = time.perf_counter()
+            peer.step(batch, target).item()  # waits for a GPU, as the library's own loop does
+            seconds += time.perf_counter() - started
+        figures = {
+            part: measure(lambda rows: peer.scores(peer.batch(rows)), samples)
+            for part, samples in held_out.items()
+        }
+        curve.append({"epoch": epoch, "seconds": seconds} | figures)
+        print(f"{base}, epoch {epoch}: validation", figures["valid"], file=sys.stderr)
+        best = max(curve, key=lambda each: sign * each["valid"][metric])
+        if converged := epoch - best["epoch"] >= options.patience:
+            break
+    return best | {"converged": converged, "curve": curve}
+
+
+def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> Result:
+    """LightGBM, on the counts that `jump` sees and on the fields with few values. Always on CPU."""
+    import lightgbm
+
+    encoder = Encoder(dataset)
+    feed = dataset.feed(dataset.settings.model_copy(update={"dynamics": "jump"}))
+    fields = [n for n, size in encoder.sizes.items() if size <= FEW_VALUES and n != "item_id_0"]
+    kinds = [field.kind for each in dataset.vocabularies.values() for field in each.fields]
+    kind = dict(zip(encoder.sizes, kinds, strict=True))
+
+    def features(rows: Rows) -> Array:
+        batch, ids = assemble(feed, rows), encoder.fields(rows)
+        assert batch.counts is not None
+        counts = batch.counts.candidate, batch.counts.moment[batch.moment]
+        return np.column_stack([*(ids[name] for name in fields), *counts]).astype(np.float32)
+
+    valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
+    categorical = [place for place, name in enumerate(fields) if kind[name] != "numeric"]
+    training, validation = (
+        lightgbm.Dataset(in_chunks(features, rows), label, categorical_feature=categorical)
+        for rows, label in (dataset.samples(dataset.events(TRAIN), TRAIN, seed=seed), valid)
+    )
+    started = time.perf_counter()
+    trees = lightgbm.train(
+        TREES | {"seed": seed, "metric": "auc" if dataset.label is None else "binary_logloss"},
+        training,
+        num_boost_round=options.trees,
+        valid_sets=[validation],
+        callbacks=[lightgbm.early_stopping(TREE_PATIENCE, verbose=False)],
+    )
+    result = {"trees": trees.best_iteration, "seconds": time.perf_counter() - started}
+    result["converged"] = trees.best_iteration + TREE_PATIENCE <= options.trees
+
+    parts = {"valid": valid, "test": test}
+    if has_test_period(dataset.settings):
+        since = dataset.time[dataset.part == TEST].min()
+        parts["frozen"] = Samples(frozen_at(test.rows, since), test.label)
+    return result | {
+        part: measure(lambda rows: np.asarray(trees.predict(features(rows))), samples)
+        for part, samples in parts.items()
+    }
+
+
+RIVALS: dict[str, Callable[[Dataset, int, argparse.Namespace], Result]] = {
+    "lightgbm": boosted_trees,
+    "deepctr-din": partial(deepctr, "din"),
+    "deepctr-dien": partial(deepctr, "dien"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add_log_arguments(parser)
+    parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--epochs", type=int, default=30, help="the most that DeepCTR gets")
+    parser.add_argument("--patience", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--learning-rate", type=float, default=0.001)
+    parser.add_argument("--max-history", type=int, default=100)
+    parser.add_argument("--trees", type=int, default=3_000, help="the most that LightGBM gets")
+    options = parser.parse_args()
+    if min(options.seeds, options.epochs, options.trees, options.batch_size) < 1:
+        parser.error("--seeds, --epochs, --trees and --batch-size must be at least 1")
+
+    dataset = LOGS[options.log].dataset(options.data, max_history=options.max_history)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    given = {name: value for name, value in vars(options).items() if name not in ("data", "out")}
+    results: dict[str, list[Result]] = {name: [] for name in options.rivals}
+    for name, runs in results.items():
+        for seed in range(options.seeds):
+            runs.append({"seed": seed} | RIVALS[name](dataset, seed, options))
+            options.out.write_text(json.dumps({"options": given, "results": results}, indent=2))
+
+    rows = [
+        [
+            name,
+            *metric_cells({key: mean([run["test"][key] for run in runs]) for key in METRIC_NAMES}),
+            f"{np.mean([run['seconds'] for run in runs]):,.1f} s",
+            f"{sum(run['converged'] for run in runs)} of {len(runs)}",
+        ]
+        for name, runs in results.items()
+    ]
+    print(Table([options.log, *METRIC_NAMES.values(), "training", "converged"], rows))
+
+
+if __name__ == "__main__":
+    main()
