@@ -11,12 +11,14 @@ from deeptimestream.data.entities import ITEM_TABLES, Vocabularies, grouping_col
 from deeptimestream.data.feed import count_sizes
 from deeptimestream.data.schema import Schema
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.bases.interface import Inputs, Lessons, Output, Sizes
 from deeptimestream.nn.embeddings import Table
-from deeptimestream.nn.losses import sampled_softmax_loss
+from deeptimestream.nn.inputs import Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.stream.jump import all_counts
 from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
+from deeptimestream.nn.stream.whitening import Whitening
 from deeptimestream.nn.windows import Windows
 from deeptimestream.settings import Settings
 
@@ -39,6 +41,7 @@ class Network(nn.Module):
         )
         item, profile = sum(widths.get(name, 0) for name in ITEM_TABLES), widths.get("profile", 0)
         self.base = BASES[settings.base](Sizes(field, item, profile + widths.get("context", 0)))
+        self.time_free_guide = SoftmaxGuide() if settings.time_free_guide else None
         self.stream = None
         if settings.dynamics != "none":
             grouped = grouping_column(vocabularies) is not None
@@ -54,14 +57,21 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.tables["item_id"].weight.device
 
+    def fit_whitening(self, sample: Batch) -> None:
+        for module in self.modules():
+            if isinstance(module, Whitening):
+                inputs, timing = self.embed(sample, None)
+                module.fit(all_counts(timing, inputs.windows.moment))
+
     def forward(self, batch: Batch, clicked: Array | None = None) -> Output:
         """`clicked` lists the positive candidates, and turns the auxiliary losses on."""
         return self.score(*self.embed(batch, clicked))
 
     def score(self, inputs: Inputs, timing: Timing) -> Output:
         enhanced, guide_loss = (inputs, 0.0) if self.stream is None else self.stream(inputs, timing)
-        if self.settings.time_free_guide and inputs.lessons is not None:
-            guide_loss = _time_free_loss(inputs, inputs.lessons)
+        if self.time_free_guide is not None and inputs.lessons is not None:
+            scale = inputs.windows.length.clamp(min=1).rsqrt()[:, None]
+            guide_loss = self.time_free_guide(pool(inputs.history, inputs.windows) * scale, inputs)
         logits, base_loss = self.base(enhanced)
         return Output(logits, base_loss + self.settings.guide_weight * guide_loss)
 
@@ -103,13 +113,3 @@ class Network(nn.Module):
         if device.type == "cuda":
             return tensor.pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
-
-
-def _time_free_loss(inputs: Inputs, lessons: Lessons) -> Tensor:
-    """The control for the guide loss: the same lesson, from a history with no times."""
-    windows = inputs.windows
-    interest = pool(inputs.history, windows) * windows.length.clamp(min=1).rsqrt()[:, None]
-    vector = interest.index_select(0, windows.moment[lessons.clicked])
-    return sampled_softmax_loss(
-        vector, inputs.target.index_select(0, lessons.clicked), lessons.noise
-    )

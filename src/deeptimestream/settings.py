@@ -53,9 +53,13 @@ class Settings(BaseModel):
     batch_size: int | None = Field(
         None, ge=1, description="Samples a step; by default it grows with the log."
     )
-    learning_rate: float = Field(0.003, gt=0, description="Adam's, for the dense layers.")
+    learning_rate: float = Field(0.01, gt=0, description="Adam's, for the dense layers.")
     embedding_rate: float = Field(0.05, gt=0, description="Row-wise Adagrad's, for embeddings.")
-    id_dropout: float = Field(0.2, ge=0, lt=1, description="Share of ids trained as unknown.")
+    embedding_decay: float = Field(3.0, ge=0, description="L2 weight on each use of an embedding.")
+    id_dropout: float = Field(0.05, ge=0, lt=1, description="Share of ids trained as unknown.")
+    recency: float = Field(
+        3.0, ge=0, le=20, description="The newest rows weigh exp(this) times the oldest."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Reproduces the run.")
 
     @model_validator(mode="after")

@@ -49,6 +49,8 @@ class FusedPerceptron(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         weights, dice, inputs, linear = ctx.arrays
         flowing = [*(floats(*x.shape) for x in inputs), array(gradient)]
+        if not ctx.needs_input_grad[0]:
+            flowing[0] = _NOTHING
 
         def work(rows: slice) -> list[Array]:
             gradients: list[Array] = []
@@ -60,7 +62,8 @@ class FusedPerceptron(torch.autograd.Function):
             return gradients
 
         gradients = summed(run(work, split_rows(len(gradient), 2 * ctx.cost)))
-        return torch.from_numpy(flowing[0]), *gradients[:-1], None
+        d_x = torch.from_numpy(flowing[0]) if ctx.needs_input_grad[0] else None
+        return d_x, *gradients[:-1], None
 
 
 @kernel
@@ -107,4 +110,5 @@ def _backward(
             accumulate(d_bias, 0, column, total)
         d_linear = d_out[top:end]
         multiply(d_weight, d_linear.T, x[top:end], d_weight)
-        multiply(d_x[top:end], d_linear, weight, None)
+        if len(d_x):
+            multiply(d_x[top:end], d_linear, weight, None)

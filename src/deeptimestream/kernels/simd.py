@@ -165,6 +165,14 @@ def total(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def largest(_: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return call(builder, "vector.reduce.fmax.v16f32", FLOAT, x, flags=("nnan",))
+
+    return types.float32(x), _lanewise(emit)
+
+
+@intrinsic
 def if_above(_: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", x, limit), then, otherwise)

@@ -1,12 +1,10 @@
 """Embedding tables with sparse gradients."""
 
-import torch, os
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
-INITIAL_SPREAD = float(
-    os.environ.get("INIT", 0.01)
-)  # small, so that a row that is seldom trained says little
+INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
 class Table(nn.Module):

@@ -1,8 +1,13 @@
 """Losses that teach a vector to point at the next click and away from other items."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import softplus
+
+from deeptimestream.kernels.launch import fusable
+from deeptimestream.kernels.simd import LANES
+from deeptimestream.kernels.softmax_loss import FusedSoftmaxLoss
+from deeptimestream.nn.inputs import Inputs
 
 
 def word2vec_loss(vector: Tensor, positive: Tensor, noise: Tensor, mask: Tensor) -> Tensor:
@@ -13,6 +18,28 @@ def word2vec_loss(vector: Tensor, positive: Tensor, noise: Tensor, mask: Tensor)
 
 def sampled_softmax_loss(vector: Tensor, positive: Tensor, noise: Tensor) -> Tensor:
     """The mean cross-entropy of picking each row's positive from among the shared negatives."""
-    right = (vector * positive).sum(1, keepdim=True)
-    loss = -torch.cat([right, vector @ noise.T], dim=1).log_softmax(1)[:, 0]
-    return loss.sum() / max(len(loss), 1)
+    if fusable(vector) and len(noise) % LANES == 0:
+        total = FusedSoftmaxLoss.apply(vector, positive, noise)
+    else:
+        right = (vector * positive).sum(1, keepdim=True)
+        total = -torch.cat([right, vector @ noise.T], dim=1).log_softmax(1)[:, 0].sum()
+    return total / max(len(vector), 1)
+
+
+class SoftmaxGuide(nn.Module):
+    """Each moment's state should pick out what was clicked then."""
+
+    # Weight decay keeps embeddings short, so the softmax has to sharpen, faster than Adam's step.
+    PACE = 10.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sharpness = nn.Parameter(torch.tensor(2 / self.PACE))
+
+    def forward(self, state: Tensor, inputs: Inputs) -> Tensor:
+        assert inputs.lessons is not None
+        clicked, noise, _ = inputs.lessons
+        vector = state.index_select(0, inputs.windows.moment[clicked]) * (
+            self.PACE * self.sharpness
+        )
+        return sampled_softmax_loss(vector, inputs.target.index_select(0, clicked), noise)

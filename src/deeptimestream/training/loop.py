@@ -51,7 +51,7 @@ def fit(
     run.team.follow_leader(network)
     rounds = -(-plan.steps // run.team.size)
     first = Position(epoch=0 if pretrained or not settings.epochs else 1)
-    state = State(Trainer(network, rounds), first)
+    state = State(Trainer(network, rounds, plan.batch_size), first)
     if run.checkpoints or run.team.size > 1:
         identity = Identity.of(plan, run.team, network if pretrained else None)
         run.team.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")
@@ -69,6 +69,7 @@ def fit(
         "samples": position.samples,
         "seconds": position.seconds,
         "epochs": position.epoch - 1,
+        "batch_size": plan.batch_size,
         "resumed_at_step": resumed_at,
     }
     return Fit(state.best or state.trainer.average, position.best_epoch, position.curve, effort)

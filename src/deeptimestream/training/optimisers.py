@@ -1,35 +1,44 @@
 """Row-wise Adagrad, which costs as much as the rows that a batch touches."""
 
-import os
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
+from deeptimestream.kernels.adagrad import EPSILON, MOST_DECAY, fused_adagrad
+from deeptimestream.kernels.launch import fusable
 from deeptimestream.nn.embeddings import Table
-
-EPSILON = float(os.environ.get("ACC", 1e-10))
-WD = float(os.environ.get("WD", 0))
 
 
 class RowAdagrad:
-    """Adagrad with one accumulator for each row, which the table itself holds."""
+    """Adagrad with one accumulator for each row, which the table itself holds.
+
+    Like DIN's mini-batch aware regulariser, `decay` weighs on a row only when it is used.
+    """
 
     def __init__(self, tables: Iterable[Table], rate: float) -> None:
         self.tables, self.rate = list(tables), rate
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, decay: float) -> None:
+        """Apply the tables' sparse gradients, and clear them."""
         for table in self.tables:
-            if table.weight.grad is None:
-                continue
-            gradient = table.weight.grad.coalesce()
-            rows, values = gradient.indices()[0], gradient.values()
-            table.squares.index_add_(0, rows, values.square().mean(1))
-            rate = (table.squares[rows, None] + EPSILON).rsqrt() * self.rate
-            table.weight.index_add_(
-                0,
-                rows,
-                values * rate + (table.weight[rows] * (rate * WD).clamp(max=0.5) if WD else 0),
-                alpha=-1,
-            )
-            table.weight.grad = None
+            if (gradient := table.weight.grad) is not None:
+                step = fused_adagrad if fusable(table.weight) else _plain_adagrad
+                rows, values = gradient._indices()[0], gradient._values()
+                step(table.weight, table.squares, rows, values, self.rate, decay)
+                table.weight.grad = None
+
+
+def _plain_adagrad(
+    weight: Tensor, squares: Tensor, rows: Tensor, values: Tensor, rate: float, decay: float
+) -> None:
+    # `coalesce` would make a GPU report how many rows are distinct. Instead every copy of a row
+    # is given the row's whole gradient, and all of them write the same result.
+    first = torch.searchsorted(rows.sort().values, rows)
+    gradient = torch.zeros_like(values).index_add_(0, first, values)[first]
+    summed = squares[rows] + gradient.square().mean(1)
+    step = rate * (summed[:, None] + EPSILON).rsqrt()
+    squares.index_copy_(0, rows, summed)
+    kept = 1 - (step * decay).clamp(max=MOST_DECAY)
+    weight.index_copy_(0, rows, weight[rows] * kept - gradient * step)

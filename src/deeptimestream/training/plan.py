@@ -1,6 +1,5 @@
 """Which samples each step of training sees. A step is a function of the seed and its number."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +11,23 @@ from deeptimestream.data.entities import UNKNOWN
 from deeptimestream.settings import Settings
 from deeptimestream.units import MINUTE
 
-X = lambda k, d: type(d)(os.environ.get(k, d))
-
-RUN = X("RUN", 32)  # samples in a row from one user: they share embedded events
-NOISE = X("NOISE", 256)  # negatives of the auxiliary losses, shared by a batch
+RUN = 32  # samples in a row from one user: they share embedded events
 STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
+BATCH_SIZES = (128, 4096)
+BLOCK = 1 << 12  # runs that lie together on disk
+BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
+
+NOISE = 256  # negatives of the auxiliary losses, shared by a batch
+POPULAR = 2
 STRANGERS = 0.02  # runs shown with no past, which is how an empty history gets trained
-STALE = X("STALE", 0.1)  # runs shown with a feed that stopped some time before
+STALE = 0.1  # runs shown with a feed that stopped some time before
 SHORTEST_STALENESS = 10 * MINUTE
 
 
 class Step(NamedTuple):
     batch: Batch
     label: Array
+    weight: Array  # of each sample in the loss
     clicked: Array
 
 
@@ -35,46 +38,63 @@ class Plan:
         self.feed = dataset.feed(settings)
         per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
         self.samples = len(events) * per_event
-        batch_size = settings.batch_size or int(np.clip(self.samples // STEPS_AN_EPOCH, 128, 4096))
-        self.steps = -(-self.samples // batch_size)
+        size = settings.batch_size or int(np.clip(self.samples // STEPS_AN_EPOCH, *BATCH_SIZES))
+        self.batch_size = size
 
         firsts = np.flatnonzero(changes(dataset.user[events]))
-        run = max(min(RUN, batch_size) // per_event, 1)
+        run = max(min(RUN, size) // per_event, 1)
         runs_by_user = -(-np.diff(firsts, append=len(events)) // run)
         self._starts = np.repeat(firsts, runs_by_user) + run * ranges(0 * firsts, runs_by_user)
         self._lengths = np.diff(self._starts, append=len(events))
-        self.steps = min(self.steps, len(self._starts))
+        self.steps = min(-(-self.samples // size), len(self._starts))
+
         time = dataset.time[events]
         self.span = int(time.min()), int(time.max())
+        self._catalogue = np.flatnonzero(dataset.born <= self.span[1])
+        # The future is most like the recent past, so under a split by time newer rows weigh more.
+        by_time = settings.split == "time" and settings.protocol != "paper"
+        levels = np.linspace(0, 1, 33)
+        weights = np.exp(settings.recency * by_time * levels)
+        ages = np.quantile(time[:: max(len(time) // 100_000, 1)], levels)
+        self._weight_by_time = ages, weights / weights.mean()
 
     def epoch(self, epoch: int) -> list[Array]:
         """The runs of each step."""
         random = np.random.default_rng([self.settings.seed, epoch])
-        return np.array_split(random.permutation(len(self._starts)), self.steps)
+        runs = len(self._starts)
+        blocks = random.permutation(-(-runs // BLOCK)) * BLOCK
+        order = [
+            random.permutation(ranges(group, np.minimum(runs - group, BLOCK)))
+            for group in np.array_split(blocks, -(-len(blocks) // BLOCKS_AT_ONCE))
+        ]
+        return np.array_split(np.concatenate(order), self.steps)
 
     def step(self, runs: Array, number: int) -> Step:
         dataset, settings = self.dataset, self.settings
-        random = np.random.default_rng([self.settings.seed, number, int(runs[0])])
+        random = np.random.default_rng([settings.seed, number, int(runs[0])])
         runs = np.sort(runs)
         events = self.events[ranges(self._starts[runs], self._lengths[runs])]
         seed = int(random.integers(2**62))
         rows, label = dataset.samples(events, self._part, settings.train_negatives, seed)
-        noise = dataset.item[self.events[random.integers(len(self.events), size=NOISE)]]
-        u = X("UNI", 0.5)
-        if u:
-            noise[: int(u * NOISE)] = random.integers(len(dataset.born), size=int(u * NOISE))
-            random.shuffle(noise)
+        noise = random.choice(self._catalogue, NOISE)
+        noise[::POPULAR] = dataset.item[
+            random.choice(self.events, NOISE // POPULAR)
+        ]  # half go by popularity
         batch = assemble(self.feed, self._weaken(rows, random), noise)
         for name, bags in batch.bags.items():
-            dataset.vocabularies[name].forget(
-                bags, settings.id_dropout if name == "item_id" else X("ADROP", 0.05), random
-            )
-        return Step(batch, label.astype(np.float32), np.flatnonzero(label))
+            dataset.vocabularies[name].forget(bags, settings.id_dropout, random)
+        weight = np.interp(batch.time, *self._weight_by_time).astype(np.float32)[batch.moment]
+        return Step(batch, label.astype(np.float32), weight, np.flatnonzero(label))
+
+    def sample(self) -> Step:
+        """A few steps' worth from all over the log, to take statistics from."""
+        runs = len(self._starts)
+        return self.step(np.arange(0, runs, max(self.samples // 16_384, 1)), 0)
 
     def _weaken(self, rows: Rows, random: np.random.Generator) -> Rows:
         """Show the model what production will: strangers, and feeds that have stopped."""
         run = np.cumsum(changes(rows.user)) - 1
-        fate, staleness = random.random((2, len(run)))
+        fate, staleness = random.random((2, run.max(initial=0) + 1))
         rows = rows._replace(user=np.where(fate[run] < STRANGERS, UNKNOWN, rows.user))
         if self.settings.dynamics != "jump":
             return rows

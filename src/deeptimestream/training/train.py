@@ -1,5 +1,6 @@
 """The main job: from a log to an evaluated model."""
 
+import copy
 import time
 from typing import Any
 
@@ -72,12 +73,14 @@ def train_on(
     run, started = run or Run(), time.perf_counter()
     plan = Plan(dataset, settings, dataset.events(TRAIN))
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
-    first_step = plan.step(plan.epoch(0)[0], 0)  # builds the counters
+    sample = plan.sample()  # builds the counters
     prepare_seconds += time.perf_counter() - started
 
-    if len(first_step.label):  # on a throwaway, so that compiling is not counted as training
-        Trainer(new_network(dataset, settings, plan.span).to(device), plan.steps).step(first_step)
     network = new_network(dataset, settings, plan.span)
+    if len(sample.label):
+        network.fit_whitening(sample.batch)
+        # On a throwaway, so that compiling is not counted as training.
+        Trainer(copy.deepcopy(network).to(device), plan.steps, plan.batch_size).step(sample)
     if base is not None:
         start_from(base, network, dataset)
     result = fit(network.to(device), plan, valid, progress, base is not None, run)

@@ -15,12 +15,13 @@ AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
 
 
 class Trainer:
-    def __init__(self, network: Network, steps_an_epoch: int) -> None:
+    def __init__(self, network: Network, steps_an_epoch: int, batch_size: int) -> None:
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
         dense = [p for name, p in network.named_parameters() if not name.startswith("embeddings.")]
         self.dense = torch.optim.Adam(dense, settings.learning_rate, fused=True)
+        self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps = 0
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
 
@@ -32,13 +33,14 @@ class Trainer:
 
     def backward(self, step: Step) -> Tensor:
         logits, auxiliary_loss = self.network(step.batch, step.clicked)
-        loss = binary_cross_entropy_with_logits(logits, self.network.tensor(step.label))
+        label, weight = map(self.network.tensor, (step.label, step.weight))
+        loss = binary_cross_entropy_with_logits(logits, label, weight)
         (loss + auxiliary_loss).backward()
         return loss.detach()
 
     def update(self) -> None:
         self.dense.step()
-        self.sparse.step()
+        self.sparse.step(self._decay)
         self.dense.zero_grad()
         self.steps += 1
         if self.steps - self._averaged_at >= max(self._steps_an_epoch / AVERAGINGS_AN_EPOCH, 2):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.bases.interface import HEAD, Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.inputs import HEAD, Inputs, Lessons, Output, Sizes
 from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.pooling import pool

@@ -3,7 +3,7 @@
 from torch import nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.pooling import pool
 

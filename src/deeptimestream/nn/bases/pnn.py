@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.bases.interface import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.pooling import pool
 

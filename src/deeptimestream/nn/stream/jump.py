@@ -1,70 +1,48 @@
-"""The learned half of `jump`: a linear ODE that each click kicks with its embedding."""
-
-import math, os
+"""The learned half of `jump`: from the event-driven state and the counts to the target."""
 
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.counters.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
-from deeptimestream.nn.bases.interface import Inputs
-from deeptimestream.nn.losses import sampled_softmax_loss
+from deeptimestream.counters.modes import MODES
+from deeptimestream.nn.inputs import Inputs
+from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.stream.interface import Decoded, Timing
-from deeptimestream.units import WEEK
+from deeptimestream.nn.stream.resonance import Resonance
+from deeptimestream.nn.stream.whitening import Whitening
 
-X = lambda k, d: type(d)(os.environ.get(k, d))
-HEADS = X("HEADS", 4)
+MATCH_SCALE = 1.0
 
 
 class Jump(nn.Module):
-    modes: Tensor
+    """φ reads the state as it bears on one candidate, so it shifts the target alone."""
 
     def __init__(self, size: int, moment_counts: int = 0, candidate_counts: int = 0) -> None:
         super().__init__()
-        modes = torch.stack([torch.tensor(row).float() for row in (RATE, TURNS_A_WEEK, PHASE)])
-        self.register_buffer("modes", modes, persistent=False)
-        mix = torch.zeros(MODES, HEADS)
-        mix[5:DECAYS, 0] = 0.2
-        for h, k in list(zip(range(1, HEADS), (DECAYS, 3, 6))):
-            mix[k, h] = 1
-        self.mix = nn.Parameter(mix)
-        hid = [int(h) for h in X("HID", "72").split(",")]
-        self.decoder = Perceptron(
-            [HEADS + moment_counts + candidate_counts + X("PROD", 0) * size, *hid, size]
-        )
-        self.decoder.start_at_zero()
-
-    def state(self, inputs, timing) -> Tensor:
-        windows = inputs.windows
-        window, event = windows.pairs
-        then = timing.event_time[event]
-        age = (timing.now[window] - then).clamp(min=0).float()[:, None]
-        week = ((timing.time[window] - then) % WEEK).float()[:, None] / WEEK
-        rate, turns, phase = self.modes
-        response = (-rate * age).clamp(min=-30).exp() * (2 * math.pi * (turns * week - phase)).cos()
-        weights = response @ self.mix
-        h = inputs.history
-        state = windows.sum(weights[:, :, None] * h.index_select(0, event)[:, None])
-        return state * windows.length.clamp(min=1).pow(-X("POW", 0.5))[:, None, None]
+        counts = moment_counts + candidate_counts
+        self.resonance = Resonance()
+        self.whitening = Whitening(counts) if counts else None
+        self.decoder = Perceptron([MODES + counts, 2 * size, size])
+        self.decoder.start_at_zero()  # the safe start
+        self.guide = SoftmaxGuide()
 
     def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
-        moment = inputs.windows.moment
-        state = self.state(inputs, timing).index_select(0, moment)
-        match = (state * inputs.target[:, None]).sum(2)
-        if X("DETACH", 0):
-            match = match.detach()
-        parts = [match * X("MS", 1.0)]
-        if X("PROD", 0):
-            parts.append(state[:, 0] * inputs.target)
-        if timing.moment_counts is not None:
-            parts.append(timing.moment_counts.index_select(0, moment))
-        if timing.candidate_counts is not None:
-            parts.append(timing.candidate_counts)
-        decoded = self.decoder(*parts) * X("OS", 1.0)
-        if (lessons := inputs.lessons) is None:
+        match, recency = self.resonance(inputs, timing)
+        if self.whitening is None:
+            decoded = self.decoder(match * MATCH_SCALE)
+        else:
+            counts = all_counts(timing, inputs.windows.moment)
+            decoded = self.decoder(match * MATCH_SCALE, self.whitening(counts))
+        if inputs.lessons is None:
             return Decoded(None, decoded)
-        vector = state[:, 0].index_select(0, lessons.clicked)
-        positive = inputs.target.index_select(0, lessons.clicked)
-        return Decoded(
-            None, decoded, sampled_softmax_loss(vector * X("TEMP", 1.0), positive, lessons.noise)
-        )
+        state = pool(inputs.history, inputs.windows, recency)
+        return Decoded(None, decoded, self.guide(state, inputs))
+
+
+def all_counts(timing: Timing, moment: Tensor) -> Tensor:
+    """[candidates, features]."""
+    parts = [] if timing.moment_counts is None else [timing.moment_counts.index_select(0, moment)]
+    return torch.cat(
+        parts + ([] if timing.candidate_counts is None else [timing.candidate_counts]), 1
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.bases.interface import Inputs
+from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.dynamics import Neural, Simple
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.jump import Jump

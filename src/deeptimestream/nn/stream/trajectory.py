@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.bases.interface import Inputs
+from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.stream.interface import Decoded, Timing
 
