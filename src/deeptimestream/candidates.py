@@ -21,10 +21,10 @@ WHOLE_UP_TO = 16 << 20  # bytes
 def scored_rows(model: Model, candidates: Path) -> pa.Table:
     """The rows as they were given, with a `score`. Those of a large file are in a mapped file."""
     files = filter(Path.is_file, [candidates, *candidates.rglob("*")])
-    if sum(file.stat().st_size for file in files) <= WHOLE_UP_TO:
-        return _with_scores(model, *read_candidates(candidates, model.schema))
+    large = sum(file.stat().st_size for file in files) > WHOLE_UP_TO
     blocks = (_with_scores(model, *block) for block in _blocks(candidates, model.schema))
-    first = next(blocks)
+    if not large or (first := next(blocks, None)) is None:
+        return _with_scores(model, *read_candidates(candidates, model.schema))
 
     def batches() -> Iterator[pa.RecordBatch]:
         for block in chain([first], blocks):

@@ -114,7 +114,12 @@ def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Ite
     beside = beside.resolve()
     folder = beside.with_name(f".{beside.name}.scratch-{rank}")
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {beside}: {error.strerror}. Choose another place."
+        ) from None
     token = _current.set(OnDisk(folder, limit))
     try:
         yield folder

@@ -20,6 +20,5 @@ def prepare(log: EventLog, out: Folder) -> None:
         settings = Settings.of()
         keep = keeper_for(len(log), folder / ORDERS, saves_orders=True)
         dataset = Dataset(log, settings, keep=keep)
-        plan = Plan(dataset, settings, dataset.events(TRAIN))
-        plan.step(plan.epoch(0)[0], 0)  # builds the counters
+        Plan(dataset, settings, dataset.events(TRAIN)).sample()  # builds the counters
         save_prepared(log, folder)

@@ -18,6 +18,7 @@ from deeptimestream.devices import find_device
 from deeptimestream.disk import on_disk
 from deeptimestream.errors import InputError
 from deeptimestream.network import Network
+from deeptimestream.nn.perceptron import Dice
 
 _FILE_BLOCK = 1 << 26  # bytes
 
@@ -75,24 +76,22 @@ class Team:
 
     @torch.no_grad()
     def pool_gradients(self, network: Network, loss: Tensor, samples: int) -> tuple[Tensor, int]:
-        """Sum the gradients, `loss` and `samples`, and average the running statistics.
+        """Sum the gradients, `loss` and `samples`, and average Dice's running statistics.
 
-        A process with no batch takes part with zeros. Both optimisers ignore a gradient's scale.
+        A process with no batch takes part with zeros.
         """
         if self.size == 1:
             return loss, samples
         tables = [table.weight for table in network.tables.values()]
         sparse = [_touched_rows(table) for table in tables]
-        gradients, statistics = [], []
-        for name, tensor in network.state_dict(keep_vars=True).items():
-            if name.startswith("embeddings.") or not tensor.is_floating_point():
-                continue
-            if not tensor.requires_grad:
-                statistics.append(tensor.div_(self.size))
-                continue
-            if tensor.grad is None:
-                tensor.grad = torch.zeros_like(tensor)
-            gradients.append(tensor.grad)
+        gradients = []
+        for name, parameter in network.named_parameters():
+            if not name.startswith("embeddings."):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                gradients.append(parameter.grad)
+        dice = (module for module in network.modules() if isinstance(module, Dice))
+        statistics = [buffer.div_(self.size) for module in dice for buffer in module.buffers()]
         counts = np.zeros((self.size, 1 + len(tables)), dtype=np.float32)
         counts[self.rank] = samples, *map(len, sparse)
         shared_counts = network.tensor(counts)

@@ -9,6 +9,7 @@ import numpy as np
 from rich.progress import Progress
 
 from deeptimestream.arrays import Array
+from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.merge import merge_logs, merge_with_news
@@ -27,8 +28,6 @@ from deeptimestream.training.run import Folder, Run, progress_bars
 from deeptimestream.training.start import grown
 
 PASSES = 2
-REPLAY = 1.0  # of the most recent old events, for each one that is new to the weights
-BATCH = 0
 
 
 def update(
@@ -69,7 +68,7 @@ def update(
     unlearned = news | _held_out(model, dataset, ~news)
     prepare_seconds = time.perf_counter() - started
     with progress_bars(progress and run.team.leads) as bars:
-        network, effort = _learn(network, dataset, unlearned, bars, run)
+        network, effort = _learn(model, network, dataset, unlearned, new, bars, run)
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
@@ -93,7 +92,7 @@ def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Mod
     """Carry on through the validation and test parts of the dataset that `model` trained on."""
     network, dataset = _grow(model, model.log)
     unwatched = replace(run, curves=Curves())
-    network, _ = _learn(network, dataset, evaluated.part != TRAIN, progress, unwatched)
+    network, _ = _learn(model, network, dataset, evaluated.part != TRAIN, 0, progress, unwatched)
     record = model.record.model_copy(update=_knowing_all(model.log))
     return Model(network, dataset.vocabularies, model.log, record, model.test_predictions)
 
@@ -120,21 +119,26 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
 
 
 def _learn(
-    network: Network, dataset: Dataset, unlearned: Array, progress: Progress, run: Run
+    model: Model,
+    network: Network,
+    dataset: Dataset,
+    unlearned: Array,
+    replayed: int,
+    progress: Progress,
+    run: Run,
 ) -> tuple[Network, Metrics | None]:
-    """A few passes over the `unlearned` events, mixed with the newest of the others."""
+    """Passes over the `unlearned` events and the `replayed` newest others, as `model` trained."""
     if not (unlearned & dataset.is_sample).any():
         return network, None
     times = dataset.segment.events.in_order
-    replay_from = times[max(len(times) - round((1 + REPLAY) * unlearned.sum()), 0)]
+    replay_from = times[-min(unlearned.sum() + replayed, len(times))] if replayed else NEVER
     events = dataset.keep.where(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),
     )
-    settings = dataset.settings.model_copy(
-        update={"epochs": PASSES} | ({"batch_size": BATCH} if BATCH else {})
-    )
-    plan = Plan(dataset, settings, events)
-    plan.span = int(times[0]), int(times[-1])  # feeds go stale for as long as they did in training
+    # Left to itself, a plan would fit its batches and its stale feeds to these few events.
+    recipe = {"epochs": PASSES, "batch_size": model.metrics["train"].get("batch_size")}
+    plan = Plan(dataset, model.settings.model_copy(update=recipe), events)
+    plan.span = int(times[0]), int(times[-1])
     result = fit(network, plan, None, progress, pretrained=True, run=run)
     return result.network, result.effort
