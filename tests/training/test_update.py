@@ -95,3 +95,9 @@ def test_a_change_of_taste_is_learned():
     updated = dts.update(model, day(1, [0, 1, 2, 3, 4, 5, 6, 7]), progress=False)
     tomorrow = day(2, [0, 1, 2, 3, 4, 5, 6, 7])
     assert updated.evaluate(tomorrow)["auc"] > 0.99 > 0.9 > model.evaluate(tomorrow)["auc"]
+
+
+def test_an_update_that_diverges_is_refused(days):
+    model, _, new = days
+    with pytest.raises(dts.InputError, match=r"diverged|stopped being finite"):
+        dts.update(model, new, learning_rate=30, progress=False)

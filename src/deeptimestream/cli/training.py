@@ -95,6 +95,9 @@ def update(
     out: Out,
     items: SideTable = None,
     users: SideTable = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="Adam's; by default, 0.3 of the model's own.")
+    ] = None,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
@@ -113,6 +116,7 @@ def update(
         model = update(
             model,
             read_new(model, events, items, users),
+            learning_rate=learning_rate,
             device=device,
             run_folder=site.run_folder,
             resume=resume,

@@ -51,7 +51,7 @@ def fit(
     run.team.follow_leader(network)
     rounds = -(-plan.steps // run.team.size)
     first = Position(epoch=0 if pretrained or not settings.epochs else 1)
-    state = State(Trainer(network, rounds, plan.batch_size), first)
+    state = State(Trainer(network, rounds, plan.batch_size, settings.learning_rate), first)
     if run.checkpoints or run.team.size > 1:
         identity = Identity.of(plan, run.team, network if pretrained else None)
         run.team.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")

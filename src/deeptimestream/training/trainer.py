@@ -15,12 +15,15 @@ AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
 
 
 class Trainer:
-    def __init__(self, network: Network, steps_an_epoch: int, batch_size: int) -> None:
+    def __init__(
+        self, network: Network, steps_an_epoch: int, batch_size: int, rate: float | None = None
+    ) -> None:
+        """`rate` is Adam's, in place of the one in the network's settings."""
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
         dense = [p for name, p in network.named_parameters() if not name.startswith("embeddings.")]
-        self.dense = torch.optim.Adam(dense, settings.learning_rate, fused=True)
+        self.dense = torch.optim.Adam(dense, rate or settings.learning_rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps = 0
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0

@@ -15,11 +15,13 @@ from deeptimestream.data.log import EventLog
 from deeptimestream.data.merge import merge_logs, merge_with_news
 from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST, TRAIN, split_by_last
-from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.errors import InputError
+from deeptimestream.evaluation.metrics import log_loss, summarise
 from deeptimestream.model import Model, load
 from deeptimestream.network import Network
 from deeptimestream.reading import Source, read_more
 from deeptimestream.record import Metrics
+from deeptimestream.settings import Settings
 from deeptimestream.training.curves import Curves
 from deeptimestream.training.held_out import prediction_table, score_samples
 from deeptimestream.training.loop import fit
@@ -28,12 +30,16 @@ from deeptimestream.training.run import Folder, Run, progress_bars
 from deeptimestream.training.start import grown
 
 PASSES = 2
+RATE_SHARE = 0.3  # of training's learning rate: at the whole of it, a chain of updates can diverge
+_WORSE_BY = 0.1  # nats of log loss, on events just learned, that count as having diverged
+_ENOUGH_ROWS = 1000  # to tell that from chance
 
 
 def update(
     model: Model | Folder,
     events: EventLog | Source,
     *,
+    learning_rate: float | None = None,
     device: str = "cpu",
     progress: bool = True,
     run_folder: Folder | None = None,
@@ -44,11 +50,12 @@ def update(
     """A model that has also learned from `events`, and from any that `model` had held out.
 
     Events that it already has count once. `metrics["update"]["before"]` is how `model` did on the
-    new ones, which also becomes `metrics["test"]`. The keywords are those of `train`.
+    new ones, which also becomes `metrics["test"]`. `learning_rate` is by default a share of the
+    model's own, and the other keywords are those of `train`.
     """
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
-    started = time.perf_counter()
+    recipe, started = _recipe(model, learning_rate), time.perf_counter()
     given = read_new(model, events)
     log, news = merge_with_news(model.log, given)
     network, dataset = _grow(model, log)
@@ -58,8 +65,9 @@ def update(
     # Growing changes no score, so these are the old model's.
     unseen = dataset.keep.where(np.logical_and, news, dataset.is_sample)
     samples, before = dataset.samples(unseen, TEST, keep=dataset.keep), None
+    feed = dataset.feed(model.settings)
     if len(samples.label):
-        scores = score_samples(network, dataset.feed(model.settings), samples, run.team)
+        scores = score_samples(network, feed, samples, run.team)
         metrics["test"] = before = summarise(samples.rows.user, samples.label, scores)
         predictions = prediction_table(log, samples, scores)
     new = int(news.sum())
@@ -68,7 +76,9 @@ def update(
     unlearned = news | _held_out(model, dataset, ~news)
     prepare_seconds = time.perf_counter() - started
     with progress_bars(progress and run.team.leads) as bars:
-        network, effort = _learn(model, network, dataset, unlearned, new, bars, run)
+        network, effort = _learn(network, dataset, recipe, unlearned, new, bars, run)
+    if before and len(samples.label) >= _ENOUGH_ROWS:
+        _check_learned(samples.label, scores, score_samples(network, feed, samples, run.team))
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
@@ -91,8 +101,8 @@ def read_new(model: Model, events: Source, items: Source = None, users: Source =
 def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Model:
     """Carry on through the validation and test parts of the dataset that `model` trained on."""
     network, dataset = _grow(model, model.log)
-    unwatched = replace(run, curves=Curves())
-    network, _ = _learn(model, network, dataset, evaluated.part != TRAIN, 0, progress, unwatched)
+    held_out, unwatched = evaluated.part != TRAIN, replace(run, curves=Curves())
+    network, _ = _learn(network, dataset, _recipe(model), held_out, 0, progress, unwatched)
     record = model.record.model_copy(update=_knowing_all(model.log))
     return Model(network, dataset.vocabularies, model.log, record, model.test_predictions)
 
@@ -118,16 +128,34 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
     return held_out
 
 
+def _recipe(model: Model, learning_rate: float | None = None) -> Settings:
+    if learning_rate is None:
+        learning_rate = RATE_SHARE * model.settings.learning_rate
+    size = model.metrics["train"]["batch_size"]  # or a plan would fit it to these few events
+    changes = {"epochs": PASSES, "batch_size": size, "learning_rate": learning_rate}
+    return Settings.of(**model.settings.model_dump() | changes)
+
+
+def _check_learned(label: Array, before: Array, after: Array) -> None:
+    """Nothing validates an update, but it should at least fit the events that it has learned."""
+    old, new = log_loss(label, before) or 0, log_loss(label, after) or 0
+    if new > old + _WORSE_BY:
+        raise InputError(
+            f"The update diverged: log loss on the new events rose from {old:.3f} to {new:.3f}. "
+            "Lower --learning-rate, or train anew."
+        )
+
+
 def _learn(
-    model: Model,
     network: Network,
     dataset: Dataset,
+    recipe: Settings,
     unlearned: Array,
     replayed: int,
     progress: Progress,
     run: Run,
 ) -> tuple[Network, Metrics | None]:
-    """Passes over the `unlearned` events and the `replayed` newest others, as `model` trained."""
+    """Passes over the `unlearned` events and the `replayed` newest others."""
     if not (unlearned & dataset.is_sample).any():
         return network, None
     times = dataset.segment.events.in_order
@@ -136,9 +164,7 @@ def _learn(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),
     )
-    # Left to itself, a plan would fit its batches and its stale feeds to these few events.
-    recipe = {"epochs": PASSES, "batch_size": model.metrics["train"].get("batch_size")}
-    plan = Plan(dataset, model.settings.model_copy(update=recipe), events)
-    plan.span = int(times[0]), int(times[-1])
+    plan = Plan(dataset, recipe, events)
+    plan.span = int(times[0]), int(times[-1])  # feeds go stale for as long as they did in training
     result = fit(network, plan, None, progress, pretrained=True, run=run)
     return result.network, result.effort
