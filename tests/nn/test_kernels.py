@@ -2,15 +2,28 @@
 
 import copy
 
+import numba
+import numpy as np
 import pytest
 import torch
+from tiny import outputs_and_gradients, random_model, training_step, world
 
-from deeptimestream.kernels import launch
+from deeptimestream.kernels import launch, simd
+from deeptimestream.kernels.adagrad import EPSILON, MOST_DECAY
 from deeptimestream.nn.attention import Attention
+from deeptimestream.nn.bases import BASES
+from deeptimestream.nn.embeddings import Table
+from deeptimestream.nn.inputs import Inputs
+from deeptimestream.nn.losses import sampled_softmax_loss
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.recurrent import Recurrence
+from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.stream.resonance import Resonance
+from deeptimestream.nn.stream.stream import DYNAMICS
 from deeptimestream.nn.windows import Windows
+from deeptimestream.training.optimisers import RowAdagrad
+from deeptimestream.units import YEAR
 
 SIZES = [1, 18, 36, 70]
 
@@ -96,3 +109,84 @@ def test_gru_is_pytorchs():
 def test_an_error_on_another_thread_is_raised():
     with pytest.raises(ZeroDivisionError):
         launch.run(lambda share: 1 / (share.start - 1), [slice(0, 1), slice(1, 2)])
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("longest", [0, 70])
+def test_resonance(size, longest):
+    windows, events = random_windows(longest=longest)
+    event_time = 57 * YEAR + (torch.rand(events) * 27).exp().long().cumsum(0)
+    time = event_time[windows.start + windows.length]
+    now = time - (torch.rand(len(time)) * 28).exp().long()  # at times before the newest events
+    timing = Timing(event_time, None, time, None, now)
+    history, target = torch.randn(events, size), torch.randn(len(windows.moment), size)
+    fused = Resonance()(Inputs(history, target, None, windows), timing)
+    plain = Resonance().double()(Inputs(history.double(), target.double(), None, windows), timing)
+    torch.testing.assert_close(fused, plain, rtol=0, atol=2e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(("rows", "negatives"), [(0, 16), (1, 16), (25, 48), (100, 256)])
+@pytest.mark.parametrize("sharpness", [1, 10])
+def test_softmax_loss(size, rows, negatives, sharpness):
+    parts = (
+        sharpness * torch.randn(rows, size),
+        torch.randn(rows, size),
+        torch.randn(negatives, size),
+    )
+
+    def loss(_, *parts):
+        return sampled_softmax_loss(*parts) * torch.ones(2)  # the direction starts with sin 0
+
+    assert_fused_matches_plain(torch.nn.Module(), loss, *parts)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "plain"])
+def test_adagrad_moves_each_used_row_once_by_its_whole_gradient(size, dtype):
+    table, rate = Table(30, size).to(dtype), 0.1
+    weight, squares = table.weight.detach().double().clone(), torch.zeros(30).double()
+    for tokens, decay in ((40, 0.0), (1, 0.5), (3000, 2.0), (40, 1e4)):
+        rows, values = torch.randint(25, (tokens,)), torch.randn(tokens, size).to(dtype)
+        table(torch.arange(tokens + 1), rows, torch.ones(tokens).to(dtype)).backward(values)
+        RowAdagrad([table], rate).step(decay)
+        for row in rows.unique():
+            gradient = values[rows == row].double().sum(0)
+            squares[row] += gradient.square().mean()
+            step = rate / (squares[row] + EPSILON).sqrt()
+            weight[row] = weight[row] * (1 - min(step * decay, MOST_DECAY)) - step * gradient
+        assert table.weight.grad is None
+        torch.testing.assert_close(table.weight.double(), weight, rtol=0, atol=1e-5)
+        torch.testing.assert_close(table.squares.double(), squares, rtol=1e-3, atol=1e-5)
+
+
+@numba.njit
+def vector_functions(x, out):
+    for column in range(0, x.shape[1], simd.LANES):
+        simd.store(out, 0, column, simd.exp(simd.load(x, 0, column)))
+        simd.store(out, 1, column, simd.log(simd.load(x, 1, column)))
+        simd.store(out, 2, column, simd.cos_turns(simd.load(x, 2, column)))
+
+
+def test_the_vector_exp_log_and_cos_are_numpys():
+    even = np.linspace(-1, 1, 10_001)
+    x = np.array([100 * even, 10 ** (12 * even), 20 * even], dtype=np.float32)
+    out = np.zeros((4, len(even)), dtype=np.float32)
+    vector_functions(x, out)
+    x = x.astype(np.float64)
+    np.testing.assert_allclose(out[0], np.exp(x[0].clip(-simd.EXP_LIMIT, simd.EXP_LIMIT)), 5e-6)
+    np.testing.assert_allclose(out[1], np.log(x[1]), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(out[2], np.cos(2 * np.pi * x[2]), atol=2e-6)
+    assert not out[3].any()  # nothing is stored past the end of a row
+
+
+@pytest.mark.parametrize("dynamics", [*DYNAMICS, "none"])
+@pytest.mark.parametrize("base", BASES)
+def test_a_whole_networks_gradients(base, dynamics):
+    model = random_model(world(rich=True).log, base=base, dynamics=dynamics)
+    step, twin = training_step(model), copy.deepcopy(model.network)
+    fused = outputs_and_gradients(model.network, step)
+    with launch.plain_forms():
+        plain = outputs_and_gradients(twin, step)
+    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=2e-5)
+    assert [name for name, _ in twin.named_parameters() if not plain[name].any()] == []
