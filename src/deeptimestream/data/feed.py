@@ -19,6 +19,7 @@ from deeptimestream.units import DAY, MINUTE, SECOND
 # for a day more. The model is told how long the silence has lasted.
 PULSE = 64
 USER_GRACE = DAY
+SILENCES = (120, 2 * 24 * 60)  # minutes, at which each feature of the silence is a half
 CLOCK_FEATURES = 4
 
 
@@ -97,12 +98,12 @@ class Feed:
 
     def counts(self, moments: Moments, item: Array, moment: Array, last_click: Array) -> Counts:
         """Count features, where candidate `i` is `item[i]` at `moments[moment[i]]`."""
-        pulse = self.pulse(moments.known_until)
-        now = np.minimum(moments.time + moments.tie, np.maximum(pulse, last_click) + USER_GRACE)
         cutoffs = {"clicks": self._clicks_before(moments.known_until, moments.time)}
         labelled, grouped = self.for_items[0].shown is not None, self.entities.grouping is not None
         if labelled:
             cutoffs["shown"] = moments.known_until
+        pulse = self.pulse(cutoffs["shown" if labelled else "clicks"])
+        now = np.minimum(moments.time + moments.tie, np.maximum(pulse, last_click) + USER_GRACE)
         moment_size, candidate_size = count_sizes(self.settings, labelled, grouped)
         by_moment = _Columns(moments.time, moment_size)
         by_candidate = _Columns(moments.time[moment], candidate_size)
@@ -131,7 +132,7 @@ def _clock_features(time: Array, pulse: Array) -> Array:
     silence = ((time - pulse) / MINUTE).astype(np.float32)
     hour = (time % DAY * (2 * np.pi / DAY)).astype(np.float32)
     # Bounded, so that a year of silence looks like the longest that training has seen.
-    hours, days = silence / (silence + 120), silence / (silence + 2 * 24 * 60)
+    hours, days = (silence / (silence + half) for half in SILENCES)
     return np.stack([hours, days, np.cos(hour), np.sin(hour)], axis=1)
 
 
