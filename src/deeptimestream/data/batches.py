@@ -56,7 +56,7 @@ def assemble(feed: Feed, rows: Rows, noise: Array = _NO_ITEMS) -> Batch:
         opens_run[:] = True
     opener, run = np.flatnonzero(opens_run), np.cumsum(opens_run) - 1
     run_low = low[opener]
-    run_length = high[np.append(opener[1:], len(run)) - 1] - run_low
+    run_length = high[np.append(opener, len(run))[1:] - 1] - run_low
     events = ranges(run_low, run_length)
     start, length = low + (offsets_of(run_length)[:-1] - run_low)[run], high - low
 
