@@ -30,11 +30,13 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model on those of the events that it has not learned from."""
+    from deeptimestream.data.prepared import open_prepared
     from deeptimestream.model import load
     from deeptimestream.reading import read_more
 
     model = load(folder, device)
-    metrics = model.evaluate(read_more(events, model.schema, items=items, users=users), frozen)
+    log = open_prepared(events) or read_more(events, model.schema, items=items, users=users)
+    metrics = model.evaluate(log, frozen)
     table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
     print(json.dumps(metrics, indent=2) if as_json else table)
 

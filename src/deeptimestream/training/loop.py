@@ -120,21 +120,22 @@ class _Loop:
             position.loss = _check_finite(float(total), position.epoch)
             position.seconds = time.perf_counter() - started
 
+        stopping = False
         with stops_put_off(checkpoints is not None) as stops:
             for step in prefetch(lambda number: self._step(runs, number), own, device):
-                total += self._learn_from(step)
+                loss, stopping = self._learn_from(step, bool(stops))
+                total += loss
                 position.rounds += 1
                 self.progress.advance(task)
                 if position.rounds % _CHECK_EVERY == 0 and position.rounds < self.rounds:
                     take_stock()
                     self.run.curves.add(self._figures_so_far(), trainer.steps)
-                stopping = bool(stops)
                 if checkpoints and (stopping or (team.leads and checkpoints.is_due(trainer.steps))):
                     take_stock()
                     self._save()
                 if stopping:
                     break
-        if position.rounds < self.rounds:  # the signal's own handler let us live
+        if stopping:  # on another process's signal, or on one whose handler let us live
             raise KeyboardInterrupt
         trainer.fold_into_average()
         take_stock()
@@ -146,17 +147,18 @@ class _Loop:
         earlier = (self.state.position.epoch - 1) * self.plan.steps
         return self.plan.step(runs[number], earlier + number) if number < len(runs) else None
 
-    def _learn_from(self, step: Step | None) -> torch.Tensor:
+    def _learn_from(self, step: Step | None, stopping: bool) -> tuple[torch.Tensor, bool]:
+        """The round's loss, and whether any process has been told to stop."""
         trainer, samples = self.state.trainer, 0 if step is None else len(step.label)
         network = trainer.network
         loss = (
             trainer.backward(step) if step and samples else torch.zeros((), device=network.device)
         )
-        loss, samples = self.run.team.pool_gradients(network, loss, samples)
+        loss, (samples, stops) = self.run.team.pool_gradients(network, loss, [samples, stopping])
         if samples:
             trainer.update()
         self.state.position.samples += samples
-        return loss
+        return loss, stops > 0
 
     def _figures_so_far(self) -> dict[str, float | None]:
         position = self.state.position

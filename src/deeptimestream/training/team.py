@@ -75,13 +75,15 @@ class Team:
         return total.cpu().numpy()
 
     @torch.no_grad()
-    def pool_gradients(self, network: Network, loss: Tensor, samples: int) -> tuple[Tensor, int]:
-        """Sum the gradients, `loss` and `samples`, and average Dice's running statistics.
+    def pool_gradients(
+        self, network: Network, loss: Tensor, tallies: list[int]
+    ) -> tuple[Tensor, list[int]]:
+        """Sum the gradients, `loss` and `tallies`, and average Dice's running statistics.
 
         A process with no batch takes part with zeros.
         """
         if self.size == 1:
-            return loss, samples
+            return loss, tallies
         tables = [table.weight for table in network.tables.values()]
         sparse = [_touched_rows(table) for table in tables]
         gradients = []
@@ -92,13 +94,13 @@ class Team:
                 gradients.append(parameter.grad)
         dice = (module for module in network.modules() if isinstance(module, Dice))
         statistics = [buffer.div_(self.size) for module in dice for buffer in module.buffers()]
-        counts = np.zeros((self.size, 1 + len(tables)), dtype=np.float32)
-        counts[self.rank] = samples, *map(len, sparse)
+        counts = np.zeros((self.size, len(tables) + len(tallies)), dtype=np.float32)
+        counts[self.rank] = *map(len, sparse), *tallies
         shared_counts = network.tensor(counts)
         self._sum_in_place([*gradients, *statistics, loss, shared_counts])
         by_rank = shared_counts.long().cpu()
-        self._pool_rows(tables, sparse, by_rank[:, 1:])
-        return loss, int(by_rank[:, 0].sum())
+        self._pool_rows(tables, sparse, by_rank[:, : len(tables)])
+        return loss, by_rank[:, len(tables) :].sum(0).tolist()
 
     def _sum_in_place(self, tensors: list[Tensor]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])

@@ -100,6 +100,8 @@ def read_new(model: Model, events: Source, items: Source = None, users: Source =
 
 def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Model:
     """Carry on through the validation and test parts of the dataset that `model` trained on."""
+    if not progress.disable:
+        progress.console.print("Carrying on through the validation and test events.")
     network, dataset = _grow(model, model.log)
     held_out, unwatched = evaluated.part != TRAIN, replace(run, curves=Curves())
     network, _ = _learn(network, dataset, _recipe(model), held_out, 0, progress, unwatched)
