@@ -10,6 +10,7 @@ from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.dynamics import Neural, Simple
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.jump import Jump
+from deeptimestream.nn.stream.solver import Field
 from deeptimestream.nn.stream.trajectory import FixedStep, Trajectory
 
 
@@ -19,13 +20,14 @@ class Shape(NamedTuple):
     span: tuple[int, int]  # the first and last time of the training period
     max_history: int
     counts: tuple[int, int]  # features for each moment, and for each candidate
+    f: Field | None = None  # in place of the paper's network
 
 
 DYNAMICS: dict[str, Callable[[Shape], nn.Module]] = {
     "jump": lambda s: Jump(s.size, *s.counts),
-    "neural": lambda s: Trajectory(Neural(s.size), s.size, s.profile, s.span),
+    "neural": lambda s: Trajectory(Neural(s.size, s.f), s.size, s.profile, s.span),
     "simple": lambda s: Trajectory(Simple(s.size), s.size, s.profile, s.span),
-    "fixed-step": lambda s: FixedStep(Neural(s.size), s.size, s.profile, (0, s.max_history)),
+    "fixed-step": lambda s: FixedStep(Neural(s.size, s.f), s.size, s.profile, (0, s.max_history)),
 }
 
 
