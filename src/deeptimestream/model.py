@@ -28,8 +28,9 @@ from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at, has_test_period
 from deeptimestream.folders import replacing
-from deeptimestream.model_folder import MARKER, Parts, read_parts, write_parts
+from deeptimestream.model_folder import MARKER, PREDICTIONS, Parts, read_parts, write_parts
 from deeptimestream.network import Network
+from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.record import Metrics, Record
 from deeptimestream.scoring import best_first, score_items, score_rows
@@ -176,7 +177,7 @@ class Model:
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model folder all at once. Only an earlier model folder is ever replaced."""
         parts = Parts(self.network, self.vocabularies, self.log, self.record, self.test_predictions)
-        with replacing(Path(path), MARKER) as folder:
+        with replacing(Path(path), MARKER, optional=[PREDICTIONS]) as folder:
             write_parts(parts, folder)
             self._write_report(folder)
 
@@ -194,8 +195,14 @@ class Model:
         (folder / REPORT).write_text(page, encoding="utf-8")
 
 
-def load(path: str | PathLike[str], device: str = "cpu") -> Model:
-    """Open a model folder. No code in it is ever run."""
-    parts = read_parts(Path(path))
+def load(
+    path: str | PathLike[str],
+    device: str = "cpu",
+    *,
+    base: MakeBase | None = None,
+    f: MakeField | None = None,
+) -> Model:
+    """Open a model folder. No code in it is ever run: own classes are given as to `train`."""
+    parts = read_parts(Path(path), Own(base, f))
     parts.network.to(find_device(device))
     return Model(*parts)

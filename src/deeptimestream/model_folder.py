@@ -23,6 +23,7 @@ from deeptimestream.data.storage import (
 from deeptimestream.errors import InputError
 from deeptimestream.folders import checksums, reading, verify
 from deeptimestream.network import Network
+from deeptimestream.nn.own import BUILT_IN, Own
 from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
 
@@ -45,6 +46,7 @@ class _Manifest(BaseModel):
     format: int
     settings: Settings
     span: tuple[int, int]
+    own: dict[str, str] = {}  # the names of the user's own classes
     record: Record
     checksums: dict[str, int]  # CRC-32 of each file that scoring needs
 
@@ -67,6 +69,7 @@ def write_parts(parts: Parts, folder: Path) -> None:
         format=FORMAT,
         settings=network.settings,
         span=network.span,
+        own=network.own.names,
         record=parts.record,
         checksums=checksums(folder),
     )
@@ -77,22 +80,41 @@ def write_parts(parts: Parts, folder: Path) -> None:
         pq.write_table(parts.test_predictions, folder / PREDICTIONS)
 
 
-def read_parts(folder: Path) -> Parts:
+def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
     if not (folder / MARKER).is_file():
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
         )
     with reading(folder, MARKER, FORMAT, "model folder", "train anew") as stored:
         try:
-            return _read_parts(folder, _Manifest.model_validate(stored))
+            return _read_parts(folder, _Manifest.model_validate(stored), own)
         except SafetensorError as error:
             raise ValueError(error) from None
 
 
-def _read_parts(folder: Path, manifest: _Manifest) -> Parts:
+def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
+    _check_own(folder, manifest.own, own)
     verify(folder, manifest.checksums)
     log, vocabularies = load_log(folder / "log"), load_vocabularies(folder / "vocabularies.parquet")
-    network = Network(manifest.settings, log.schema, vocabularies, manifest.span)
-    network.load_state_dict(load_file(folder / "weights.safetensors"))
+    network = Network(manifest.settings, log.schema, vocabularies, manifest.span, own)
+    try:
+        network.load_state_dict(load_file(folder / "weights.safetensors"))
+    except RuntimeError as error:
+        if not own.names:
+            raise
+        raise InputError(
+            f"The weights in {folder} do not fit {' and '.join(own.names.values())}. Pass "
+            f"{' and '.join(manifest.own.values())} as at training. {' '.join(str(error).split())}"
+        ) from None
     predictions = load_table(folder / PREDICTIONS) if (folder / PREDICTIONS).is_file() else None
     return Parts(network.eval(), vocabularies, log, manifest.record, predictions)
+
+
+def _check_own(folder: Path, saved: dict[str, str], given: Own) -> None:
+    if saved.keys() != given.names.keys():
+        arguments = "".join(f", {role}={name}" for role, name in saved.items())
+        cause = "code of your own, which a folder never holds" if saved else "no code of your own"
+        raise InputError(
+            f"{folder} was trained with {cause}. Open it in Python: "
+            f"dts.load({str(folder)!r}{arguments})."
+        )

@@ -14,6 +14,7 @@ from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.embeddings import Table
 from deeptimestream.nn.inputs import Inputs, Lessons, Output, Sizes
 from deeptimestream.nn.losses import SoftmaxGuide
+from deeptimestream.nn.own import BUILT_IN, Own, PaddedBase
 from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.jump import all_counts
@@ -30,23 +31,27 @@ class Network(nn.Module):
         schema: Schema,
         vocabularies: Vocabularies,
         span: tuple[int, int],
+        own: Own = BUILT_IN,
     ) -> None:
         """`span` is the first and last time of the training period."""
         super().__init__()
-        self.settings, self.span = settings, span
+        own.check(settings.base, settings.dynamics)
+        self.settings, self.span, self.own = settings, span, own
         field = settings.embedding_size
         widths = {name: 2 * field if name == "profile" else field for name in vocabularies}
         self.embeddings = nn.ModuleDict(
             {name: Table(len(vocabularies[name]), width) for name, width in widths.items()}
         )
         item, profile = sum(widths.get(name, 0) for name in ITEM_TABLES), widths.get("profile", 0)
-        self.base = BASES[settings.base](Sizes(field, item, profile + widths.get("context", 0)))
+        sizes = Sizes(field, item, profile + widths.get("context", 0))
+        self.base = PaddedBase(own.base(sizes)) if own.base else BASES[settings.base](sizes)
         self.time_free_guide = SoftmaxGuide() if settings.time_free_guide else None
         self.stream = None
         if settings.dynamics != "none":
             grouped = grouping_column(vocabularies) is not None
             counts = count_sizes(settings, schema.labelled, grouped)
-            shape = Shape(item, profile, span, settings.max_history, counts)
+            f = own.f(item) if own.f else None
+            shape = Shape(item, profile, span, settings.max_history, counts, f)
             self.stream = Stream(DYNAMICS[settings.dynamics](shape), item, settings.fusion)
 
     @property

@@ -25,7 +25,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    base: Base = Field("din", description="The base model.")
+    base: Literal[Base, "own"] = Field("din", description="The base model; own needs Python.")
     dynamics: Dynamics = Field("jump", description="The time stream; none is the base alone.")
     fusion: Fusion = Field("add", description="How the stream joins the embeddings.")
     embedding_size: int = Field(18, ge=1, le=512, description="Width of one embedding.")
@@ -69,7 +69,7 @@ class Settings(BaseModel):
         return self
 
     @classmethod
-    def of(cls, **values: Any) -> Self:
+    def of(cls, /, **values: Any) -> Self:
         """Like the constructor, with mistakes put in users' terms."""
         try:
             return cls(**values)

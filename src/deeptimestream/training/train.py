@@ -14,6 +14,7 @@ from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.model import Model, load
+from deeptimestream.nn.own import BUILT_IN, MakeField, Own
 from deeptimestream.reading import Source, read_events
 from deeptimestream.record import Record
 from deeptimestream.settings import Settings
@@ -22,13 +23,20 @@ from deeptimestream.training.held_out import prediction_table, score_samples
 from deeptimestream.training.loop import fit
 from deeptimestream.training.plan import Plan
 from deeptimestream.training.run import Folder, Run, progress_bars
-from deeptimestream.training.start import inherit_settings, new_network, start_from
+from deeptimestream.training.start import (
+    inherit_own,
+    inherit_settings,
+    new_network,
+    own_parts,
+    start_from,
+)
 from deeptimestream.training.trainer import Trainer
 
 
 def train(
     log: EventLog | Source,
     *,
+    f: MakeField | None = None,
     init_from: Model | Folder | None = None,
     refit: bool = False,
     device: str = "cpu",
@@ -44,10 +52,14 @@ def train(
     `settings` are the fields of `Settings`; any other name is refused. `init_from` is a trained
     model to start from. `refit` carries on through the validation and test parts afterwards.
     `run_folder` gets the curves as they grow and checkpoints, which `resume` carries on from.
+    `base` may be a module class of one's own, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
     """
+    own, settings = own_parts(settings, f)
     base = init_from if init_from is None or isinstance(init_from, Model) else load(init_from)
     chosen = Settings.of(**settings) if base is None else inherit_settings(base, settings)
+    own = own if base is None else inherit_own(base, own)
+    own.check(chosen.base, chosen.dynamics)
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     started = time.perf_counter()
     if base is None:
@@ -56,7 +68,7 @@ def train(
         dataset = Dataset(base.read(open_prepared(log) or log), chosen, base.vocabularies)
     with progress_bars(progress and run.team.leads) as bars:
         seconds = time.perf_counter() - started
-        model = train_on(dataset, chosen, run.team.device, bars, base, seconds, run)
+        model = train_on(dataset, chosen, run.team.device, bars, base, seconds, run, own)
         return update.refit(model, dataset, bars, run) if refit else model
 
 
@@ -68,15 +80,16 @@ def train_on(
     base: Model | None = None,
     prepare_seconds: float = 0.0,
     run: Run | None = None,
+    own: Own = BUILT_IN,
 ) -> Model:
     """Several models can train on one `dataset`, if they share its split and negatives."""
     run, started = run or Run(), time.perf_counter()
-    plan = Plan(dataset, settings, dataset.events(TRAIN))
+    plan = Plan(dataset, settings, dataset.events(TRAIN), device.type)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
     sample = plan.sample()  # builds the counters
     prepare_seconds += time.perf_counter() - started
 
-    network = new_network(dataset, settings, plan.span)
+    network = new_network(dataset, settings, plan.span, own)
     if len(sample.label):
         network.fit_whitening(sample.batch)
         # On a throwaway, so that compiling is not counted as training.
