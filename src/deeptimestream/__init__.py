@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from deeptimestream import nn
     from deeptimestream.data.log import EventLog
     from deeptimestream.data.simulator import simulate
+    from deeptimestream.exporting.folder import export
     from deeptimestream.model import Model, load
     from deeptimestream.reading import read_events
     from deeptimestream.serving.scorer import LiveScorer
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Settings",
     "compare",
+    "export",
     "load",
     "nn",
     "prepare",
@@ -41,6 +43,7 @@ _HOMES = {
     "Model": "model",
     "Settings": "settings",
     "compare": "training.compare",
+    "export": "exporting.folder",
     "load": "model",
     "prepare": "training.prepare",
     "read_events": "reading",

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from deeptimestream.cli import compare, demo, models, reading, serving, training
+from deeptimestream.cli import compare, demo, export, models, reading, serving, training
 from deeptimestream.errors import InputError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     models.evaluate,
     models.predict,
     models.rank,
+    export.export,
     serving.serve,
     serving.events,
     reading.datasets,

@@ -11,8 +11,8 @@ from deeptimestream.units import MINUTE
 FEATURES = MODES
 RHYTHMS = len(PERIODS)
 SINCE_LAST, SINCE_FIRST, SEEN = range(DECAYS + RHYTHMS, FEATURES)
-_RHYTHM_MASS = TIME_SCALES.index(RHYTHM_MEMORY)
-_SCALE = np.array([[1 / 2] * DECAYS + [1] * RHYTHMS + [1 / 5, 1 / 5, 1]], dtype=np.float32)
+RHYTHM_MASS = TIME_SCALES.index(RHYTHM_MEMORY)
+SCALE = np.array([[1 / 2] * DECAYS + [1] * RHYTHMS + [1 / 5, 1 / 5, 1]], dtype=np.float32)
 
 
 def write_features(reading: Reading, now: Array, time: Array, out: Array, column: int) -> None:
@@ -43,8 +43,8 @@ def _write(
             day = out[query, turned] + out[query, turned + 1]
             half_day = out[query, turned + 2] + out[query, turned + 3]
             week = out[query, turned + 4] + out[query, turned + 5]
-            store(out, query, column, log(1 + load(sums, query, 0)) * load(_SCALE, 0, 0))
-            share = 2 / (2 + sums[query, _RHYTHM_MASS])
+            store(out, query, column, log(1 + load(sums, query, 0)) * load(SCALE, 0, 0))
+            share = 2 / (2 + sums[query, RHYTHM_MASS])
             out[query, turned] = day * share
             out[query, turned + 1] = half_day * share
             out[query, turned + 2] = week * share

@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor, nn
+from torch._higher_order_ops.scan import scan
+from torch.nn.functional import pad
 
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.kernels.recurrent import FusedRecurrence
@@ -44,7 +46,7 @@ class Recurrence(nn.Module):
 
     def _fused(self, events: Tensor, windows: Windows, attention: Tensor | None) -> Tensor:
         inputs = linear(events, self.from_input.weight, self.from_input.bias)
-        weights = self.from_state.weight, self.from_state.bias
+        weights: tuple[Tensor, Tensor] = self.from_state.weight, self.from_state.bias
         if not torch.is_grad_enabled():  # or the kernel keeps every state for a backward pass
             weights = weights[0].detach(), weights[1].detach()
         return FusedRecurrence.apply(attention, inputs, *weights, *windows.layout)
@@ -52,6 +54,17 @@ class Recurrence(nn.Module):
     def _unroll(self, inputs: Tensor, attention: Tensor) -> Tensor:
         """[windows, 1 + steps, size], beginning with the zero state."""
         states = [attention.new_zeros(inputs.shape[0], self.size)]
+        if torch.compiler.is_exporting():  # a loop would fix the number of steps
+            return self._scan(states[0], inputs, attention)
         for step in zip(inputs.unbind(1), attention.unbind(1), strict=True):
             states.append(self.step(states[-1], *step))
         return torch.stack(states, dim=1)
+
+    def _scan(self, zero: Tensor, inputs: Tensor, attention: Tensor) -> Tensor:
+        def advance(state: Tensor, step: list[Tensor]) -> tuple[Tensor, Tensor]:
+            state = self.step(state, *step)
+            return state, state.clone()
+
+        # A first step of no attention yields the zero state, and ONNX cannot scan over nothing.
+        steps = [pad(inputs, (0, 0, 1, 0)).transpose(0, 1), pad(attention, (1, 0)).T]
+        return scan(advance, zero, steps)[1].transpose(0, 1)

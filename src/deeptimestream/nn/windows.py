@@ -47,7 +47,7 @@ class Windows:
             self.length[self.moment],
             self.candidate_pairs,
         )
-        return Windows(start, length, own, self.longest, pairs, pairs)
+        return type(self)(start, length, own, self.longest, pairs, pairs)
 
     @cached_property
     def packed(self) -> "Windows":

@@ -1,0 +1,80 @@
+"""Made-up requests, and whether onnxruntime scores them as the product does."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.feed import Moments
+from deeptimestream.data.timelines import Segment
+from deeptimestream.errors import InputError
+from deeptimestream.exporting.inputs import describe_inputs
+from deeptimestream.model import Model
+from deeptimestream.scoring import score_items
+from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, YEAR
+
+TOLERANCE = 1e-4
+
+
+class Trial(NamedTuple):
+    request: dict[str, Array]
+    scores: Array  # the product's own
+
+
+def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, wait: int) -> Trial:
+    """A user with made-up events, scored `wait` after the last moment that the snapshot hides."""
+    random, entities = np.random.default_rng(clicks), model.feed.entities
+    settled = model.newest_event + round(model.settings.feedback_delay * SECOND)
+    time, user = np.array([settled + wait]), random.integers(len(entities.users), size=1)
+    # Few items, so that candidates have been met before.
+    items = random.integers(len(entities.items), size=8)
+    events = clicks * (1 + model.schema.labelled)
+    item, met = random.choice(items, candidates), random.choice(items, events)
+    then = model.newest_event - np.geomspace(90 * DAY, SECOND, events).astype(np.int64)
+    label = np.arange(events) % 2 if model.schema.labelled else None
+    segment = Segment.of_sorted(user.repeat(events), met, then, label, entities.category)
+    feed = replace(model.feed, for_users=[segment])
+    timelines, (low,), (high,) = feed.histories(Moments(user, time, time))
+
+    request = {"time": time, "item": item, "event_item": met, "event_time": then}
+    request |= {"history_item": timelines.item[low:high], "history_time": timelines.time[low:high]}
+    request |= {name: rows if name == "pulse" else rows[item] for name, rows in counts.items()}
+    if label is not None:
+        request["event_label"] = label
+    if "profile" in entities.bags:
+        _, request["profile_rows"], request["profile_weights"] = entities.bags["profile"].take(user)
+    context = None
+    if "context" in model.vocabularies:
+        row = model.log.context.slice(random.integers(len(model.log)), 1)
+        context = model.vocabularies["context"].encode(row)
+        request["context_rows"] = np.tile(context.rows, (candidates, 1))
+        request["context_weights"] = np.tile(context.weights, (candidates, 1))
+    return Trial(
+        {name: request[name].astype(kind.dtype) for name, kind in describe_inputs(model).items()},
+        score_items(model.network, feed, user[0], item, time[0], context),
+    )
+
+
+def check(graph: Path, model: Model, counts: dict[str, Array]) -> float:
+    """The largest difference between a score of the graph's and the product's."""
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    longest, worst = model.settings.max_history, 0.0
+    cases = (1, 0, 1), (9, 0, DAY), (1, 1, MINUTE), (6, 1, YEAR), (2, 4, 3 * DAY)
+    for candidates, clicks, wait in (*cases, (33, longest + 3, HOUR)):
+        request, expected = trial(model, counts, candidates, clicks, wait)
+        try:
+            difference = float(np.abs(session.run(None, request)[0] - expected).max())
+            fault = None if difference <= TOLERANCE else f"is off by {difference:.2g}"
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            fault = f"fails ({error})"
+        if fault:
+            raise InputError(
+                f"With {candidates} candidates and {clicks} clicks, the exported graph {fault}, so "
+                "nothing was written. Upgrade onnxscript and onnxruntime, and see that no module "
+                "of your own branches on a shape."
+            )
+        worst = max(worst, difference)
+    return worst
