@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,11 @@ def check_replaceable(path: Path, marker: str) -> None:
 
 
 @contextmanager
-def replacing(path: Path, marker: str) -> Iterator[Path]:
+def replacing(path: Path, marker: str, optional: Container[str] = ()) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once it is whole and on disk.
 
-    Files that the user has put in the old folder are carried over.
+    Files that the user has put in the old folder are carried over. The product's `optional`
+    files are not, since they would describe the folder that is gone.
     """
     check_replaceable(path, marker)
     path = path.resolve()
@@ -51,7 +52,7 @@ def replacing(path: Path, marker: str) -> Iterator[Path]:
         raise
     if old.exists():
         for entry in old.iterdir():
-            if not (path / entry.name).exists():
+            if entry.name not in optional and not (path / entry.name).exists():
                 entry.rename(path / entry.name)
         shutil.rmtree(old)
 

@@ -1,0 +1,253 @@
+"""The command line, from a file of events to scores."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+from tiny import T0, world
+
+import deeptimestream as dts
+from deeptimestream.cli import main
+from deeptimestream.model_folder import FORMAT, MARKER
+from deeptimestream.units import DAY, SECOND
+
+HEADER = "user_id,item_id,timestamp"
+LATER = (T0 + 21 * DAY) // SECOND
+TRAIN = "train events.csv --epochs 1"
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def run(line, *more):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["dts", *line.split(), *more]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as stopped,
+    ):
+        main()
+    return Result(stopped.value.code, out.getvalue(), err.getvalue())
+
+
+def succeed(line, *more):
+    result = run(line, *more)
+    assert result.code == 0, result.err
+    return result
+
+
+def assert_refused(line, cause):
+    code, out, err = run(line)
+    assert (code, out) == (2, "")
+    assert err.count("Error") == 1
+    assert cause in err[err.index("Error") :]
+
+
+def write(name, *lines):
+    Path(name).write_text("".join(f"{line}\n" for line in lines))
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    rows = (f"{e['user_id']},{e['item_id']},{e['timestamp'] // SECOND}" for e in world().events)
+    write(folder / "events.csv", HEADER, *rows)
+    write(folder / "rows.csv", HEADER, f"u2,i1,{LATER}", f"007,7,{LATER}", f"u1,i2,{LATER - 9}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return folder, succeed(f"{TRAIN} --out model --json")
+
+
+@pytest.fixture(autouse=True)
+def own_copy(first_run, tmp_path, monkeypatch):
+    shutil.copytree(first_run[0], tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("deeptimestream.evaluation.model_report.model_report", lambda *_: "")
+
+
+def test_train_writes_the_model_folder_and_nothing_else(first_run):
+    metrics = json.loads(Path("model/metrics.json").read_text())
+    assert json.loads(first_run[1].out) == metrics
+    assert set(metrics["test"]) >= {"gauc", "auc", "log_loss", "rows"}
+    assert set(metrics["train"]) >= {"samples", "seconds", "prepare_seconds", "resumed_at_step"}
+    predictions = pq.read_table("model/test_predictions.parquet")
+    assert predictions.column_names == ["user_id", "item_id", "timestamp", "label", "score"]
+    assert len(predictions) == metrics["test"]["rows"]
+    assert f"{metrics['test']['gauc']:.4f}" in Path("model/report.html").read_text(encoding="utf-8")
+    assert "learned from events up to 2027-01-" in first_run[1].err
+    assert sorted(path.name for path in Path().iterdir()) == ["events.csv", "model", "rows.csv"]
+
+
+def test_evaluate_repeats_the_test_metrics(first_run):
+    expected = json.loads(first_run[1].out)["test"]
+    assert json.loads(succeed("evaluate model events.csv --json").out) == pytest.approx(expected)
+    table = succeed("evaluate model events.csv").out
+    assert f"{expected['gauc']:.4f}" in table
+    assert "not click rates" in table
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("out.csv", pyarrow.csv.read_csv), ("out.parquet", pq.read_table)]
+)
+def test_predict_writes_the_same_rows_in_the_same_order_with_a_score(name, read):
+    assert json.loads(succeed(f"predict model rows.csv --out {name} --json").out)["rows"] == 3
+    written = read(name).to_pydict()
+    assert list(written) == [*HEADER.split(","), "score"]
+    assert (written["user_id"], written["item_id"]) == (["u2", "007", "u1"], ["i1", "7", "i2"])
+    np.testing.assert_allclose(written["score"], dts.load("model").predict("rows.csv"))
+
+
+def test_newer_events_reach_only_the_rows_that_come_after_them():
+    write("newer.csv", HEADER, f"u2,i1,{LATER - 5}", f"u1,i2,{LATER - 9}")
+    succeed("predict model rows.csv --out new.parquet --events newer.csv")
+    old, new = dts.load("model").predict("rows.csv"), pq.read_table("new.parquet")["score"]
+    assert new[0].as_py() != pytest.approx(old[0])
+    assert new[2].as_py() == pytest.approx(old[2])
+
+
+def test_rank_prints_the_best_items():
+    expected = dts.load("model").rank("u1", at="2027-01-22 21:00", top=3)
+    found = json.loads(succeed("rank model --user u1 --top 3 --json --at", "2027-01-22 21:00").out)
+    assert list(zip(found["items"], found["scores"], strict=True)) == expected
+    stranger = succeed("rank model --user nobody")
+    assert len(stranger.out.splitlines()) == 10
+    assert "newcomer" in stranger.err
+
+
+def test_options_win_over_the_config_file():
+    write("run.toml", 'base = "pnn"', "max-history = 7", "seed = 3", 'feedback_delay = "5m"')
+    succeed(f"{TRAIN} --out other --config run.toml --seed 4 --no-item-stream")
+    chosen = {"base": "pnn", "max_history": 7, "feedback_delay": 300, "item_stream": False}
+    assert dts.load("other").settings == dts.Settings(epochs=1, seed=4, **chosen)
+
+
+def test_init_from_takes_a_base_models_folder():
+    alone = succeed(f"{TRAIN} --out alone --base dnn --dynamics none --json")
+    wrapped = succeed("train events.csv --out wrapped --init-from alone --epochs 0 --json")
+    assert json.loads(wrapped.out)["test"] == pytest.approx(json.loads(alone.out)["test"])
+    assert dts.load("wrapped").settings.dynamics == "jump"
+
+
+def test_python_m_is_the_same_command():
+    command = [sys.executable, "-m", "deeptimestream", "train", "events.csv", "--out", "other"]
+    done = subprocess.run([*command, "--epochs", "-1"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("Error: epochs = -1")
+    assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([], "empty"),
+        (["user_id,timestamp", f"u1,{LATER}"], "item"),
+        ([f"{HEADER},label", f"u1,i1,{LATER},1", f"u1,i2,{LATER},maybe"], "maybe"),
+        ([HEADER, f"u1,i1,{LATER}", "u1,i2,soon"], "soon"),
+        ([HEADER, *(f"u{n},i{n},{LATER + n}" for n in range(50))], "more events"),
+    ],
+)
+def test_a_bad_log_is_refused_and_the_old_model_stays_whole(lines, cause):
+    write("bad.csv", *lines)
+    before = contents(".")
+    assert_refused("train bad.csv --out model", cause)
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train absent.csv --out other", "absent.csv"),
+        (f"{TRAIN} --out other --base mlp", "mlp"),
+        (f"{TRAIN} --out other --max-history 0", "max_history"),
+        (f"{TRAIN} --out other --feedback-delay soon", "feedback_delay"),
+        (f"{TRAIN} --out other --device tpu", "tpu"),
+        (f"{TRAIN} --out other --protocol paper --negatives concurrent", "--negatives"),
+        (f"{TRAIN} --out other --config absent.toml", "absent.toml"),
+        (f"{TRAIN} --out other --config events.csv", "TOML"),
+        (f"{TRAIN} --out other --init-from absent", "not a model folder"),
+        (f"{TRAIN} --out other --init-from model --base dnn", "--base"),
+        (f"{TRAIN} --out other --init-from model --dynamics neural", "jump"),
+        (f"{TRAIN} --out model --learning-rate 1e30", "finite"),
+        (f"{TRAIN} --out events.csv", "not ours to replace"),
+        (f"{TRAIN} --out .", "not ours to replace"),
+        (f"{TRAIN} --out model/log", "not ours to replace"),
+        (f"{TRAIN} --out events.csv/model", "Cannot write"),
+        ("evaluate absent events.csv", "not a model folder"),
+        ("evaluate model absent.csv", "absent.csv"),
+        ("predict model absent.csv --out out.csv", "absent.csv"),
+        ("predict model rows.csv --out out.txt", ".parquet"),
+        ("rank model --user u1 --at soon", "soon"),
+        ("rank model --user u1 --context device=tv", "device"),
+        ("rank model --user u1 --context device", "NAME=VALUE"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_message_and_changes_no_file(line, cause):
+    before = contents(".")
+    assert_refused(line, cause)
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("key", ["epocs", "cls", "device"])
+def test_an_unknown_key_in_the_config_file_is_refused(key):
+    write("run.toml", f"{key} = 1")
+    assert_refused(f"{TRAIN} --out other --config run.toml", repr(key))
+
+
+def test_a_full_disk_leaves_the_old_model_whole(monkeypatch):
+    before = contents("model")
+    monkeypatch.setattr(
+        "deeptimestream.model_folder.save_log", mock.Mock(side_effect=OSError("full"))
+    )
+    assert_refused(f"{TRAIN} --out model --seed 1", "full")
+    assert contents("model") == before
+    assert list(Path().glob(".*")) == []
+
+
+def test_a_new_model_replaces_the_old_and_keeps_the_users_notes():
+    write("model/notes.txt", "mine")
+    succeed(f"{TRAIN} --out model --seed 1")
+    assert dts.load("model").settings.seed == 1
+    assert Path("model/notes.txt").read_text() == "mine\n"
+
+
+def test_a_model_never_inherits_the_test_predictions_of_the_one_it_replaces():
+    model = dts.load("model")
+    model.test_predictions = None
+    model.save("model")
+    assert dts.load("model").test_predictions is None
+
+
+@pytest.mark.parametrize("damage", ["cut short", "missing"])
+@pytest.mark.parametrize(
+    "name",
+    [MARKER, "weights.safetensors", "vocabularies.parquet", "log/item.npy", "log/schema.json"],
+)
+def test_a_damaged_model_folder_is_refused(name, damage):
+    file = Path("model", name)
+    file.write_bytes(file.read_bytes()[:-9])
+    if damage == "missing":
+        file.unlink()
+    assert_refused("rank model --user u1", "damaged" if Path("model", MARKER).exists() else MARKER)
+
+
+def test_a_model_folder_of_a_newer_format_asks_for_an_upgrade():
+    write(Path("model", MARKER), json.dumps({"format": FORMAT + 1, "layout": "unheard of"}))
+    assert_refused("rank model --user u1", "Upgrade")
