@@ -87,7 +87,8 @@ class FusedAttention(torch.autograd.Function):
 def _scratch(length: Array, on_product: Array, second: Array) -> list[Array]:
     """A tile of products and of each hidden layer, with every row on its own cache lines."""
     rows, widths = TILE + int(length.max(initial=0)), (*on_product.shape[::-1], len(second))
-    return [floats(rows, -(-width // LANES) * LANES) for width in widths]
+    # Zeroed, because the lanes past a row's end are read too.
+    return [torch.zeros(rows, -(-width // LANES) * LANES).numpy() for width in widths]
 
 
 @inline

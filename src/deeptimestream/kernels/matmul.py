@@ -10,7 +10,6 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from deeptimestream.kernels.simd import (
     FLOAT,
@@ -19,6 +18,7 @@ from deeptimestream.kernels.simd import (
     WIDE_REGISTERS,
     broadcast,
     call,
+    intrinsic,
     lanes_below,
     masked_load,
     masked_store,

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
@@ -32,13 +32,13 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inline(function: Callable[..., Any]) -> Any:
     """A piece of a kernel, never called from Python."""
-    return numba.njit(
-        function,
-        forceinline=True,
-        error_model="numpy",
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-    )
+    no_wrappers: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, forceinline=True, error_model="numpy", **no_wrappers)
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """An operation written in LLVM's own terms. Callers leave out its first argument."""
+    return numba.extending.intrinsic(function)
 
 
 class Vector(types.Type):
