@@ -13,7 +13,7 @@ from deeptimestream.units import MINUTE
 
 RUN = 32  # samples in a row from one user: they share embedded events
 STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
-BATCH_SIZES = (128, 4096)
+BATCH_SIZES = {"cpu": (128, 4096), "cuda": (128, 65_536)}  # the least and the most by default
 BLOCK = 1 << 12  # runs that lie together on disk
 BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
 
@@ -32,13 +32,17 @@ class Step(NamedTuple):
 
 
 class Plan:
-    def __init__(self, dataset: Dataset, settings: Settings, events: Array) -> None:
+    def __init__(
+        self, dataset: Dataset, settings: Settings, events: Array, device: str = "cpu"
+    ) -> None:
         self.dataset, self.settings, self.events = dataset, settings, events
         self._part = int(dataset.part[events].max())
         self.feed = dataset.feed(settings)
         per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
         self.samples = len(events) * per_event
-        size = settings.batch_size or int(np.clip(self.samples // STEPS_AN_EPOCH, *BATCH_SIZES))
+        size = settings.batch_size or int(
+            np.clip(self.samples // STEPS_AN_EPOCH, *BATCH_SIZES[device])
+        )
         self.batch_size = size
 
         firsts = np.flatnonzero(changes(dataset.user[events]))

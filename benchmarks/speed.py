@@ -1,0 +1,177 @@
+"""Our models with the time stream, against the peers' plain models, in turn on one machine.
+
+Usage: python benchmarks/speed.py [--device cuda] [--data DIR] [--out speed.json]
+
+Layer sizes, the history limit (100), threads and float32 are the same for all. Our training time
+includes sampling and batching, at the default batch size. A peer's batches are made beforehand,
+and it gets the best of several batch sizes. Each library and job runs in a process of its own.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import count, cycle
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+from logs import LOGS
+from peers import PEERS, Encoder
+
+from deeptimestream import Settings, simulate
+from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.simulator import ELECTRONICS, LONG_HISTORIES
+from deeptimestream.data.splits import TRAIN
+from deeptimestream.evaluation.tables import Table
+from deeptimestream.nn.bases import BASES
+from deeptimestream.prefetch import prefetch
+from deeptimestream.scoring import score_items
+from deeptimestream.training.plan import Plan
+from deeptimestream.training.start import new_network
+from deeptimestream.training.trainer import Trainer
+
+SIMULATED = {"short": ELECTRONICS, "long": LONG_HISTORIES, "request": LONG_HISTORIES}
+PEER_BATCH_SIZES = {"cpu": (256, 1024, 4096), "cuda": (4096, 16_384, 65_536)}
+CANDIDATES = 500
+
+
+def training_rate(steps: Iterator[int], seconds: float, device: str, warm_up: int) -> float:
+    """Samples a second, where each item of `steps` takes one step and says how large it was."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    for _ in range(warm_up):
+        next(steps)
+    wait()
+    samples, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        samples += next(steps)
+    wait()
+    return samples / (time.perf_counter() - started)
+
+
+def request_rate(score: Callable[[], object], seconds: float) -> float:
+    """Requests a second, by the median request."""
+    score()
+    times, until = [], time.perf_counter() + seconds
+    while (started := time.perf_counter()) < until:
+        score()
+        times.append(time.perf_counter() - started)
+    return 1 / statistics.median(times)
+
+
+def one_request(dataset: Dataset) -> Rows:
+    user = np.full(CANDIDATES, np.bincount(dataset.user).argmax())
+    items = np.random.default_rng(0).choice(dataset.item, CANDIDATES)
+    return Rows(user, items, np.full(CANDIDATES, dataset.time.max() + 1))
+
+
+def ours(dataset: Dataset, base: str, job: str, options: argparse.Namespace) -> float:
+    settings = dataset.settings.model_copy(update={"base": base, "dynamics": options.dynamics})
+    plan = Plan(dataset, settings, dataset.events(TRAIN), options.device)
+    network = new_network(dataset, settings, plan.span).to(options.device)
+    if job == "request":
+        user, items, at, *_ = one_request(dataset)
+        score = partial(score_items, network.eval(), plan.feed, user[0], items, at[0], None)
+        return request_rate(score, options.seconds)
+
+    def steps() -> Iterator[int]:
+        trainer = Trainer(network, plan.steps, plan.batch_size)
+        jobs = enumerate(runs for epoch in count() for runs in plan.epoch(epoch))
+        for step in prefetch(lambda job: plan.step(job[1], job[0]), jobs, network.device):
+            trainer.step(step)
+            yield len(step.label)
+
+    # Longer than the peers', so that the batches made ahead during the warm-up count for little.
+    return training_rate(steps(), 2 * options.seconds, options.device, warm_up=9)
+
+
+def theirs(
+    library: str, dataset: Dataset, base: str, job: str, options: argparse.Namespace
+) -> float:
+    peer, random = PEERS[library](base, Encoder(dataset), options.device), np.random.default_rng(0)
+    if job == "request":
+        return request_rate(partial(peer.scores, peer.batch(one_request(dataset))), options.seconds)
+
+    def steps(size: int) -> Iterator[int]:
+        events = size if dataset.label is not None else size // 2
+        drawn = [
+            dataset.samples(random.choice(dataset.events(TRAIN), events), TRAIN) for _ in range(4)
+        ]
+        for batch, label in cycle(
+            [(peer.batch(rows), peer.tensor(label)) for rows, label in drawn]
+        ):
+            peer.step(batch, label)
+            yield len(label)
+
+    sizes = PEER_BATCH_SIZES[options.device]
+    return max(training_rate(steps(n), options.seconds, options.device, warm_up=2) for n in sizes)
+
+
+def measure(library: str, job: str, options: argparse.Namespace) -> dict[str, float]:
+    if job in SIMULATED:
+        dataset = Dataset(simulate(**SIMULATED[job]).log, Settings())
+    else:
+        dataset = LOGS[job].dataset(options.data)
+    if library == "ours":
+        rates = {base: ours(dataset, base, job, options) for base in options.bases}
+    else:
+        bases = [base for base in options.bases if base in PEERS[library].bases]
+        rates = {base: theirs(library, dataset, base, job, options) for base in bases}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if options.device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    return rates | {"peak GiB": peak / 2**30}
+
+
+def table(job: str, results: dict[str, dict[str, float]], bases: list[str]) -> Table:
+    def cell(rate: float | None) -> str:
+        return (
+            ""
+            if rate is None
+            else f"{1000 / rate:.2f} ms"
+            if job == "request"
+            else f"{rate:,.0f}/s"
+        )
+
+    rows = []
+    for base in bases:
+        rates = {library: own.get(base) for library, own in results.items()}
+        best = max((rate or 0 for library, rate in rates.items() if library != "ours"), default=0)
+        ratio = f"{results['ours'][base] / best:.1f}×" if best and "ours" in results else ""
+        rows.append([base, *map(cell, rates.values()), ratio])
+    rows.append(["peak memory", *(f"{own['peak GiB']:.1f} GiB" for own in results.values()), ""])
+    return Table([job, *results, "ratio"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--jobs", nargs="+", choices=[*SIMULATED, *LOGS], default=list(SIMULATED))
+    parser.add_argument("--bases", nargs="+", choices=BASES, default=list(BASES))
+    parser.add_argument(
+        "--libraries", nargs="+", choices=["ours", *PEERS], default=["ours", *PEERS]
+    )
+    parser.add_argument("--dynamics", default=Settings().dynamics)
+    parser.add_argument("--device", choices=PEER_BATCH_SIZES, default="cpu")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of real logs")
+    parser.add_argument("--out", type=Path, help="a JSON file to write")
+    options = parser.parse_args()
+
+    results: dict[str, dict[str, dict[str, float]]] = {job: {} for job in options.jobs}
+    for job, by_library in results.items():
+        for library in options.libraries:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                by_library[library] = process.submit(measure, library, job, options).result()
+        print(table(job, by_library, options.bases), end="\n\n", flush=True)
+    if options.out:
+        options.out.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
