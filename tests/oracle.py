@@ -10,7 +10,7 @@ import numpy as np
 
 from deeptimestream.counters.modes import PERIODS, RHYTHM_MEMORY, TIME_SCALES
 from deeptimestream.data.feed import PULSE, USER_GRACE
-from deeptimestream.nn.stream.jump import MATCH_SCALE
+from deeptimestream.nn.stream.trajectory import DECODER_SCALE
 
 MINUTE = 60_000_000
 DAY = 24 * 60 * MINUTE
@@ -123,7 +123,7 @@ class Oracle:
                 z = z + h / 6 * (k1 + 4 * k2 + f(z - h * k1 + 2 * h * k2))
         hidden = self.linear("stream.dynamics.decoder.0", z)
         hidden = np.where(hidden > 0, hidden, self.w["stream.dynamics.decoder.1.weight"] * hidden)
-        return self.linear("stream.dynamics.decoder.2", hidden)
+        return DECODER_SCALE * self.linear("stream.dynamics.decoder.2", hidden)
 
     def jump(self, row, shown, clicks, times, history, target):
         time, kinds = row["timestamp"], [clicks, shown] if self.world.labelled else [clicks]
@@ -158,7 +158,7 @@ class Oracle:
         for then, event in zip(times, history, strict=True):
             match += modes(then, now, time) * (event @ target) / math.sqrt(len(history))
         counts = self.linear("stream.dynamics.whitening", np.concatenate(counts))
-        return self.perceptron("stream.dynamics.decoder", match * MATCH_SCALE, counts)
+        return self.perceptron("stream.dynamics.decoder", match, counts)
 
     def attention(self, query, keys):
         odds = []

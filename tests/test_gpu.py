@@ -73,9 +73,7 @@ def test_a_training_step_never_waits_for_the_gpu(base, dynamics, rich):
 @both_streams
 def test_training_finds_the_planted_signal_and_the_model_loads_on_the_cpu(base, dynamics, tmp_path):
     run = {"base": base, "epochs": 4, "device": "cuda", "progress": False}
-    # From scratch, the paper's module can drown the embeddings of so small a log.
-    start = dts.train(clubs(), dynamics="none", **run) if dynamics == "neural" else None
-    model = dts.train(clubs(), dynamics=dynamics, init_from=start, **run)
+    model = dts.train(clubs(), dynamics=dynamics, **run)
     assert model.network.device.type == "cuda"
     assert model.metrics["test"]["gauc"] > 0.7
     model.save(tmp_path / "model")

@@ -54,8 +54,8 @@ class Settings(BaseModel):
         None, ge=1, description="Samples a step; by default it grows with the log."
     )
     learning_rate: float = Field(0.01, gt=0, description="Adam's, for the dense layers.")
-    embedding_rate: float = Field(0.05, gt=0, description="Row-wise Adagrad's, for embeddings.")
-    embedding_decay: float = Field(3.0, ge=0, description="L2 weight on each use of an embedding.")
+    embedding_rate: float = Field(0.1, gt=0, description="Row-wise Adagrad's, for embeddings.")
+    embedding_decay: float = Field(2.0, ge=0, description="L2 weight on each use of an embedding.")
     id_dropout: float = Field(0.05, ge=0, lt=1, description="Share of ids trained as unknown.")
     recency: float = Field(
         3.0, ge=0, le=20, description="The newest rows weigh exp(this) times the oldest."

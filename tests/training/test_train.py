@@ -53,7 +53,6 @@ def test_every_base_finds_it_alone(base):
     assert train(clubs(), base=base, dynamics="none", epochs=4).metrics["test"]["gauc"] > 0.7
 
 
-@pytest.mark.xfail(reason="The decoder's shift can drown the embeddings early in training.")
 @pytest.mark.parametrize("dynamics", ["neural", "simple"])
 def test_the_papers_module_does_not_hide_it_from_dien(dynamics):
     assert train(clubs(), base="dien", dynamics=dynamics, epochs=4).metrics["test"]["gauc"] > 0.7

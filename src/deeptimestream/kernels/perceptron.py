@@ -1,5 +1,6 @@
 """Linear layers with Dice between them, a tile of rows at a time."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,38 @@ from torch.autograd.function import once_differentiable
 from deeptimestream.arrays import Array
 from deeptimestream.kernels.launch import array, floats, run, split_rows, summed, zeros
 from deeptimestream.kernels.matmul import multiply
-from deeptimestream.kernels.simd import LANES, accumulate, kernel, load, sigmoid, splat, store
+from deeptimestream.kernels.simd import (
+    LANES,
+    Lanes,
+    accumulate,
+    inline,
+    kernel,
+    load,
+    sigmoid,
+    splat,
+    sqrt,
+    store,
+)
 
 TILE = 120  # rows: a multiple of every block height
-ALPHA, SCALE, SHIFT = range(3)
+EPSILON = 1e-3  # added to the variance
+ALPHA, MEAN, VARIANCE = range(3)
 _NOTHING = zeros(0, 0)
 
 
 class FusedPerceptron(torch.autograd.Function):
-    """Takes the input, then each layer's weight, bias and Dice: [alpha, scale, shift] or None.
+    """Takes the input, then each layer's weight, bias and Dice: [alpha, mean, variance] or None.
 
-    Returns the output, then each Dice's input. Of a Dice, only alpha gets a gradient.
+    Returns the output, then each Dice's input. If `adapting`, the gradient of a mean is shared out
+    among the rows, as if it were the batch's own.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, adapting: bool, x: Tensor, *parameters: Tensor | None) -> Any:
         arrays = [_NOTHING if parameter is None else array(parameter) for parameter in parameters]
         weights, biases, dice = arrays[0::3], arrays[1::3], arrays[2::3]
-        linear = [floats(len(x), len(bias)) for bias in biases]
-        inputs = [array(x), *(floats(*before.shape) for before in linear[:-1]), linear[-1]]
+        inputs = [array(x), *(floats(len(x), len(bias)) for bias in biases)]
+        linear = [*(floats(*after.shape) for after in inputs[1:-1]), inputs[-1]]
         transposed = [np.ascontiguousarray(weight.T) for weight in weights]
 
         def work(rows: slice) -> None:
@@ -36,9 +50,11 @@ class FusedPerceptron(torch.autograd.Function):
                 outputs = linear[i][rows], inputs[i + 1][rows]
                 _forward(inputs[i][rows], weight, bias[None], dice[i], *outputs)
 
-        ctx.cost = sum(weight.size for weight in weights)
-        run(work, split_rows(len(x), ctx.cost))
-        ctx.arrays = weights, dice, inputs[:-1], [*linear[:-1], _NOTHING]
+        run(work, split_rows(len(x), sum(weight.size for weight in weights)))
+        ctx.adapting = adapting
+        ctx.layers = list(
+            zip(inputs, weights, [_NOTHING, *dice], [_NOTHING, *linear], strict=False)
+        )
         *hidden, output = map(torch.from_numpy, linear)
         ctx.mark_non_differentiable(*hidden)
         ctx.set_materialize_grads(False)
@@ -47,23 +63,36 @@ class FusedPerceptron(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-        weights, dice, inputs, linear = ctx.arrays
-        flowing = [*(floats(*x.shape) for x in inputs), array(gradient)]
-        if not ctx.needs_input_grad[0]:
-            flowing[0] = _NOTHING
+        """Each round goes back through one linear layer, and the Dice before it."""
+        d_out, share = array(gradient), _NOTHING
+        gradients: list[Tensor | None] = [None]
+        for layer in reversed(ctx.layers):
+            x, weight, dice, _linear = layer
+            d_x = floats(*x.shape) if dice.size or ctx.needs_input_grad[1] else _NOTHING
+            work = partial(_backward_rows, layer, share, d_out, d_x)
+            d_weight, d_bias, d_dice = summed(run(work, split_rows(len(x), 2 * weight.size)))
+            gradients[:0] = d_dice, d_weight, d_bias[0]
+            d_out = d_x
+            if ctx.adapting and dice.size:
+                share = d_dice.numpy()[None, MEAN] / np.float32(len(x))
+        d_input = torch.from_numpy(d_out) if ctx.needs_input_grad[1] else None
+        return None, d_input, *gradients[1:]
 
-        def work(rows: slice) -> list[Array]:
-            gradients: list[Array] = []
-            for i in reversed(range(len(weights))):
-                own = [zeros(*weights[i].shape), zeros(1, len(weights[i])), zeros(*dice[i].shape)]
-                saved = inputs[i][rows], weights[i], dice[i], linear[i][rows]
-                _backward(*saved, flowing[i + 1][rows], flowing[i][rows], *own)
-                gradients[:0] = own[0], own[1][0], own[2]
-            return gradients
 
-        gradients = summed(run(work, split_rows(len(gradient), 2 * ctx.cost)))
-        d_x = torch.from_numpy(flowing[0]) if ctx.needs_input_grad[0] else None
-        return d_x, *gradients[:-1], None
+def _backward_rows(
+    layer: tuple[Array, ...], share: Array, d_out: Array, d_x: Array, rows: slice
+) -> list[Array]:
+    x, weight, dice, linear = layer
+    own = [zeros(*weight.shape), zeros(1, len(weight)), zeros(*dice.shape)]
+    _backward(x[rows], weight, dice, linear[rows], share, d_out[rows], d_x[rows], *own)
+    return own
+
+
+@inline
+def _gate(dice: Array, column: int) -> tuple[Lanes, Lanes, Lanes]:
+    """Alpha, and the scale and shift that standardise."""
+    scale = 1 / sqrt(load(dice, VARIANCE, column) + EPSILON)
+    return load(dice, ALPHA, column), scale, 0 - load(dice, MEAN, column) * scale
 
 
 @kernel
@@ -72,8 +101,7 @@ def _forward(x: Array, weight: Array, bias: Array, dice: Array, linear: Array, o
         end = min(top + TILE, len(x))
         multiply(linear[top:end], x[top:end], weight, bias)
         for column in range(0, dice.shape[1], LANES):
-            alpha = load(dice, ALPHA, column)
-            scale, shift = load(dice, SCALE, column), load(dice, SHIFT, column)
+            alpha, scale, shift = _gate(dice, column)
             for row in range(top, end):
                 z = load(linear, row, column)
                 store(out, row, column, z * (alpha + (1 - alpha) * sigmoid(z * scale + shift)))
@@ -83,32 +111,37 @@ def _forward(x: Array, weight: Array, bias: Array, dice: Array, linear: Array, o
 def _backward(
     x: Array,
     weight: Array,
-    dice: Array,
-    linear: Array,
-    d_out: Array,  # overwritten, if there is a Dice
-    d_x: Array,
+    dice: Array,  # that made `x`
+    linear: Array,  # its input
+    share: Array,  # to add to every row of `d_out`, in place
+    d_out: Array,
+    d_x: Array,  # or if there is a Dice, the gradient of its input
     d_weight: Array,
     d_bias: Array,
     d_dice: Array,
 ) -> None:
     for top in range(0, len(x), TILE):
         end = min(top + TILE, len(x))
-        for column in range(0, dice.shape[1], LANES):
-            alpha, d_alpha = load(dice, ALPHA, column), splat(0)
-            scale, shift = load(dice, SCALE, column), load(dice, SHIFT, column)
-            for row in range(top, end):
-                z, d = load(linear, row, column), load(d_out, row, column)
-                on = sigmoid(z * scale + shift)
-                off_z = (1 - on) * z
-                d_alpha += d * off_z
-                store(d_out, row, column, d * (alpha + (1 - alpha) * on * (1 + off_z * scale)))
-            accumulate(d_dice, ALPHA, column, d_alpha)
         for column in range(0, d_bias.shape[1], LANES):
             total = splat(0)
             for row in range(top, end):
+                if len(share):
+                    accumulate(d_out, row, column, load(share, 0, column))
                 total += load(d_out, row, column)
             accumulate(d_bias, 0, column, total)
-        d_linear = d_out[top:end]
-        multiply(d_weight, d_linear.T, x[top:end], d_weight)
+        multiply(d_weight, d_out[top:end].T, x[top:end], d_weight)
         if len(d_x):
-            multiply(d_x[top:end], d_linear, weight, None)
+            multiply(d_x[top:end], d_out[top:end], weight, None)
+        for column in range(0, dice.shape[1], LANES):
+            alpha, scale, shift = _gate(dice, column)
+            d_alpha, d_mean = splat(0), splat(0)
+            for row in range(top, end):
+                z, d = load(linear, row, column), load(d_x, row, column)
+                on = sigmoid(z * scale + shift)
+                d_off = d * (1 - on) * z
+                through_gate = d_off * (1 - alpha) * on * scale
+                d_alpha += d_off
+                d_mean -= through_gate
+                store(d_x, row, column, d * (alpha + (1 - alpha) * on) + through_gate)
+            accumulate(d_dice, ALPHA, column, d_alpha)
+            accumulate(d_dice, MEAN, column, d_mean)

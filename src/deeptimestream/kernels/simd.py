@@ -181,6 +181,11 @@ def if_above(_: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    return VECTOR(x), _lanewise(lambda builder, x: call(builder, "sqrt.v16f32", FLOATS, x))
+
+
+@intrinsic
 def _round(_: Any, x: Any) -> Any:
     return VECTOR(x), _lanewise(lambda builder, x: call(builder, "rint.v16f32", FLOATS, x))
 

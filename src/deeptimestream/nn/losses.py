@@ -17,13 +17,11 @@ def word2vec_loss(vector: Tensor, positive: Tensor, noise: Tensor, mask: Tensor)
 
 
 def sampled_softmax_loss(vector: Tensor, positive: Tensor, noise: Tensor) -> Tensor:
-    """The mean cross-entropy of picking each row's positive from among the shared negatives."""
+    """The summed cross-entropy of picking each row's positive from among the shared negatives."""
     if fusable(vector) and len(noise) % LANES == 0:
-        total = FusedSoftmaxLoss.apply(vector, positive, noise)
-    else:
-        right = (vector * positive).sum(1, keepdim=True)
-        total = -torch.cat([right, vector @ noise.T], dim=1).log_softmax(1)[:, 0].sum()
-    return total / max(len(vector), 1)
+        return FusedSoftmaxLoss.apply(vector, positive, noise)
+    right = (vector * positive).sum(1, keepdim=True)
+    return -torch.cat([right, vector @ noise.T], dim=1).log_softmax(1)[:, 0].sum()
 
 
 class SoftmaxGuide(nn.Module):
@@ -42,4 +40,7 @@ class SoftmaxGuide(nn.Module):
         vector = state.index_select(0, inputs.windows.moment[clicked]) * (
             self.PACE * self.sharpness
         )
-        return sampled_softmax_loss(vector, inputs.target.index_select(0, clicked), noise)
+        loss = sampled_softmax_loss(vector, inputs.target.index_select(0, clicked), noise)
+        # The mean over clicks, were half the samples clicks. Where they are rare, that mean would
+        # outweigh the target loss.
+        return loss * (2 / len(inputs.target))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.kernels.launch import fusable
-from deeptimestream.kernels.perceptron import FusedPerceptron
+from deeptimestream.kernels.perceptron import EPSILON, FusedPerceptron
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if fusable(x):
-        return FusedPerceptron.apply(x, weight, bias, None)[0]
+        return FusedPerceptron.apply(False, x, weight, bias, None)[0]
     return nn.functional.linear(x, weight, bias)
 
 
@@ -21,10 +21,12 @@ class Dice(nn.Module):
     """DIN's activation: a PReLU whose kink is smooth, and sits at the mean of its input.
 
     The mean and spread are running figures in training too, so no row depends on its batch mates.
+    The gradient still allows for the mean following the input. Otherwise training pushes the input
+    for ever towards a kink that moves away, and at last diverges.
     """
 
     MOMENTUM = 0.1
-    SAMPLE = 256  # rows of a batch that are looked at
+    SAMPLE = 128  # rows of a batch that are looked at
 
     mean: Tensor
     variance: Tensor
@@ -35,30 +37,31 @@ class Dice(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
 
-    def gate(self) -> tuple[Tensor, Tensor]:
-        """The scale and shift that standardise the input."""
-        scale = (self.variance + 1e-3).rsqrt()
-        return scale, -self.mean * scale
-
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
         x = x[:: max(len(x) // self.SAMPLE, 1)].to(self.mean.dtype)
         self.mean.lerp_(x.mean(0), self.MOMENTUM)
-        self.variance.lerp_((x - self.mean).square().mean(0), self.MOMENTUM)
+        self.variance.lerp_((x - self.mean).square_().mean(0), self.MOMENTUM)
 
-    def forward(self, x: Tensor) -> Tensor:
-        scale, shift = self.gate()
-        if self.training:
+    def forward(self, x: Tensor, adapting: bool) -> Tensor:
+        scale, mean = (self.variance + EPSILON).rsqrt(), self.mean
+        if adapting:
+            batch_mean = x.mean(0)
+            mean = mean + (batch_mean - batch_mean.detach())
             self.observe(x)
-        on = torch.addcmul(shift, x, scale).sigmoid()
+        on = torch.addcmul(-mean * scale, x, scale).sigmoid()
         return x * torch.addcmul(self.alpha, on, 1 - self.alpha)
 
 
 class Perceptron(nn.Module):
-    """Linear layers with Dice between them. The input is given as the parts to concatenate."""
+    """Linear layers with Dice between them. The input is given as the parts to concatenate.
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    Unless it is `adaptive`, Dice stays at mean 0 and variance 1, and calls leave no trace.
+    """
+
+    def __init__(self, sizes: Sequence[int], adaptive: bool = True) -> None:
         super().__init__()
+        self.adaptive = adaptive
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.activations = nn.ModuleList(Dice(size) for size in sizes[1:-1])
 
@@ -67,21 +70,19 @@ class Perceptron(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        x = torch.cat(parts, dim=1)
+        x, adapting = torch.cat(parts, dim=1), self.adaptive and self.training
         if fusable(x):
-            return self._fused(x)
+            return self._fused(x, adapting)
         for layer, activation in zip(self.layers, self.activations, strict=False):
-            x = activation(layer(x))
+            x = activation(layer(x), adapting)
         return self.layers[-1](x)
 
-    def _fused(self, x: Tensor) -> Tensor:
+    def _fused(self, x: Tensor, adapting: bool) -> Tensor:
         dice: list[Any] = list(self.activations)
-        gates = [*(torch.stack([each.alpha, *each.gate()]) for each in dice), None]
-        layers = [
-            (each.weight, each.bias, gate) for each, gate in zip(self.layers, gates, strict=True)
-        ]
-        output, *hidden = FusedPerceptron.apply(x, *chain.from_iterable(layers))
-        if self.training:
+        gates = [*(torch.stack([each.alpha, each.mean, each.variance]) for each in dice), None]
+        layers = [(a.weight, a.bias, gate) for a, gate in zip(self.layers, gates, strict=True)]
+        output, *hidden = FusedPerceptron.apply(adapting, x, *chain.from_iterable(layers))
+        if adapting:
             for each, seen in zip(dice, hidden, strict=True):
                 each.observe(seen)
         return output

@@ -18,7 +18,6 @@ BLOCK = 1 << 12  # runs that lie together on disk
 BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
 
 NOISE = 256  # negatives of the auxiliary losses, shared by a batch
-POPULAR = 2
 STRANGERS = 0.02  # runs shown with no past, which is how an empty history gets trained
 STALE = 0.1  # runs shown with a feed that stopped some time before
 SHORTEST_STALENESS = 10 * MINUTE
@@ -81,9 +80,7 @@ class Plan:
         seed = int(random.integers(2**62))
         rows, label = dataset.samples(events, self._part, settings.train_negatives, seed)
         noise = random.choice(self._catalogue, NOISE)
-        noise[::POPULAR] = dataset.item[
-            random.choice(self.events, NOISE // POPULAR)
-        ]  # half go by popularity
+        noise[::2] = dataset.item[random.choice(self.events, NOISE // 2)]  # half go by popularity
         batch = assemble(self.feed, self._weaken(rows, random), noise)
         for name, bags in batch.bags.items():
             dataset.vocabularies[name].forget(bags, settings.id_dropout, random)

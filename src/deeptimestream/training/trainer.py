@@ -10,7 +10,9 @@ from deeptimestream.network import Network
 from deeptimestream.training.optimisers import RowAdagrad
 from deeptimestream.training.plan import Step
 
-AVERAGE_OVER = 0.5  # epochs
+WARM_UP = 16  # steps
+FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number
+AVERAGE_OVER = 1.0  # epochs
 AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
 
 
@@ -42,6 +44,9 @@ class Trainer:
         return loss.detach()
 
     def update(self) -> None:
+        step = self.steps + 1
+        pace = min(step / WARM_UP, 1, (FULL_RATE / step) ** 0.5)
+        self.dense.param_groups[0]["lr"] = self.network.settings.learning_rate * pace
         self.dense.step()
         self.sparse.step(self._decay)
         self.dense.zero_grad()

@@ -12,8 +12,6 @@ from deeptimestream.nn.stream.interface import Decoded, Timing
 from deeptimestream.nn.stream.resonance import Resonance
 from deeptimestream.nn.stream.whitening import Whitening
 
-MATCH_SCALE = 1.0
-
 
 class Jump(nn.Module):
     """φ reads the state as it bears on one candidate, so it shifts the target alone."""
@@ -23,17 +21,17 @@ class Jump(nn.Module):
         counts = moment_counts + candidate_counts
         self.resonance = Resonance()
         self.whitening = Whitening(counts) if counts else None
-        self.decoder = Perceptron([MODES + counts, 2 * size, size])
+        self.decoder = Perceptron([MODES + counts, 2 * size, size], adaptive=False)
         self.decoder.start_at_zero()  # the safe start
         self.guide = SoftmaxGuide()
 
     def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
         match, recency = self.resonance(inputs, timing)
         if self.whitening is None:
-            decoded = self.decoder(match * MATCH_SCALE)
+            decoded = self.decoder(match)
         else:
             counts = all_counts(timing, inputs.windows.moment)
-            decoded = self.decoder(match * MATCH_SCALE, self.whitening(counts))
+            decoded = self.decoder(match, self.whitening(counts))
         if inputs.lessons is None:
             return Decoded(None, decoded)
         state = pool(inputs.history, inputs.windows, recency)

@@ -8,6 +8,8 @@ from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.stream.interface import Decoded, Timing
 
 GUIDE_NEGATIVES = 32
+# Adam's first steps are larger than a new embedding, and a shift that all items share would drown it.
+DECODER_SCALE = 0.01
 
 
 class Trajectory(nn.Module):
@@ -42,6 +44,7 @@ class Trajectory(nn.Module):
         else:
             initial = initial + self.encoder(timing.profile)
         decoded = self.decoder(self.dynamics(initial, run, self.clock(inputs, timing)))
+        decoded = decoded * DECODER_SCALE
         history, moments = decoded.split([inputs.history.shape[0], timing.time.shape[0]])
         target = moments.index_select(0, inputs.windows.moment)
         if (lessons := inputs.lessons) is None:
