@@ -65,7 +65,7 @@ def main() -> None:
     else:
         log = named.read(options.data)
         model = dts.train(log, seed=options.seed, device=options.device, **named.protocol)
-    if model.record.held_out_from is None or not has_test_period(model.settings):
+    if model.record.held_out_from is None or not model.settings.has_test_period:
         parser.error("this model has learned from the test period: train one without --refit")
 
     # Popularity gets the time scale that is best at this very task, on the validation period.

@@ -25,7 +25,7 @@ from deeptimestream.data.dataset import Dataset, Samples
 from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.evaluation.slices import mean
-from deeptimestream.evaluation.staleness import frozen_at, has_test_period
+from deeptimestream.evaluation.staleness import frozen_at
 from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells
 
 Result = dict[str, Any]
@@ -117,7 +117,7 @@ def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> R
     result["converged"] = trees.best_iteration + TREE_PATIENCE <= options.trees
 
     parts = {"valid": valid, "test": test}
-    if has_test_period(dataset.settings):
+    if dataset.settings.has_test_period:
         since = dataset.time[dataset.part == TEST].min()
         parts["frozen"] = Samples(frozen_at(test.rows, since), test.label)
     return result | {

@@ -17,7 +17,7 @@ from deeptimestream.data.batches import Rows
 from deeptimestream.kernels.launch import plain_forms
 from deeptimestream.model_folder import Parts, write_parts
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import Table
+from deeptimestream.nn.embeddings import Table, embed
 from deeptimestream.nn.stream.stream import DYNAMICS
 from deeptimestream.scoring import score_rows
 from deeptimestream.units import DAY, HOUR, SECOND, YEAR
@@ -148,7 +148,7 @@ def test_codes_above_2_to_the_24_stay_distinct():
     codes, embeddings = np.array([2**24, 2**24 + 1], dtype=np.int32), Table(1, 1)
     embeddings.weight.data = torch.empty(2**24 + 2, 1)
     embeddings.weight.data[-2:, 0] = torch.tensor([1.0, 2.0])
-    found = embeddings(torch.arange(3), torch.from_numpy(codes), torch.ones(2))
+    found = embed([embeddings], [(torch.arange(3), torch.from_numpy(codes), torch.ones(2))])
     assert found.flatten().tolist() == [1, 2]
     reading, later = Reading.empty(2), np.array([9, 9])
     Counter(Groups(codes), np.array([5, 7])).read(codes, codes, later, later, reading)

@@ -8,8 +8,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from deeptimestream.kernels.simd import inline
-
 Array = NDArray[Any]
 
 
@@ -70,7 +68,7 @@ def stable_order(*keys: Array) -> Array:
     NumPy sorts plain integers with vector instructions, so positions ride in the keys' low bits.
     """
     size = len(keys[0])
-    if size < 2048:
+    if size < 512:
         return np.lexsort(keys[::-1])
     low_bits = size.bit_length()
     positions: Array = np.arange(size, dtype=np.int32 if low_bits < 32 else np.int64)
@@ -116,17 +114,6 @@ def frozen(array: Array, dtype: Any) -> Array:
     view = np.ascontiguousarray(array, dtype=dtype).view()
     view.flags.writeable = False
     return view
-
-
-@inline
-def bisect(values: Array, value: int, low: int, high: int) -> int:
-    """The first position in `values[low:high]` that is not below `value`."""
-    size = high - low
-    while size > 1:  # written so that it compiles without branches
-        half = size >> 1
-        low += half * (values[low + half - 1] < value)
-        size -= half
-    return low + (size == 1 and values[low] < value)
 
 
 class Growing:

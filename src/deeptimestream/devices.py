@@ -1,7 +1,9 @@
 """Where the network runs."""
 
 import torch
+from torch import Tensor
 
+from deeptimestream.arrays import Array
 from deeptimestream.errors import InputError
 
 
@@ -15,3 +17,11 @@ def find_device(name: str | torch.device) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU {str(name)!r} here. Use --device cpu.")
     return device
+
+
+def to_tensor(device: torch.device, array: Array) -> Tensor:
+    """The host does not wait for a GPU to take the copy."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

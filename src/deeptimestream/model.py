@@ -26,7 +26,7 @@ from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at, has_test_period
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
 from deeptimestream.folders import replacing
 from deeptimestream.model_folder import MARKER, PREDICTIONS, Parts, read_parts, write_parts
 from deeptimestream.network import Network
@@ -154,7 +154,7 @@ class Model:
         dataset = Dataset(merge_logs(self.log, given), self.settings, self.vocabularies)
         unseen = dataset.time > self.newest_event
         if self.record.held_out_from is not None:
-            by_time = has_test_period(self.settings)
+            by_time = self.settings.has_test_period
             unseen |= dataset.time >= self.record.held_out_from if by_time else dataset.part == TEST
         is_given = dataset.order >= len(dataset.log) - len(given)
         chosen = np.flatnonzero(unseen & is_given & dataset.is_sample)
@@ -167,7 +167,7 @@ class Model:
         rows, label = dataset.samples(chosen, TEST)
         if frozen:
             since = int(dataset.time[unseen & is_given].min())
-            if since <= self.newest_event and not has_test_period(self.settings):
+            if since <= self.newest_event and not self.settings.has_test_period:
                 raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
             rows = frozen_at(rows, since)
         return summarise(

@@ -1,6 +1,6 @@
 """Embeddings, then the time stream, then the base model: the one path from a batch to scores."""
 
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from deeptimestream.data.batches import Batch
 from deeptimestream.data.entities import ITEM_TABLES, Vocabularies, grouping_column
 from deeptimestream.data.feed import count_sizes
 from deeptimestream.data.schema import Schema
+from deeptimestream.devices import to_tensor
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import Table
+from deeptimestream.nn.embeddings import Table, embed
 from deeptimestream.nn.inputs import Inputs, Lessons, Output, Sizes
 from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.own import BUILT_IN, Own, PaddedBase
@@ -39,9 +40,8 @@ class Network(nn.Module):
         self.settings, self.span, self.own = settings, span, own
         field = settings.embedding_size
         widths = {name: 2 * field if name == "profile" else field for name in vocabularies}
-        self.embeddings = nn.ModuleDict(
-            {name: Table(len(vocabularies[name]), width) for name, width in widths.items()}
-        )
+        self.tables = {name: Table(len(vocabularies[name]), size) for name, size in widths.items()}
+        self.embeddings = nn.ModuleDict(self.tables)
         item, profile = sum(widths.get(name, 0) for name in ITEM_TABLES), widths.get("profile", 0)
         sizes = Sizes(field, item, profile + widths.get("context", 0))
         self.base = PaddedBase(own.base(sizes)) if own.base else BASES[settings.base](sizes)
@@ -53,10 +53,6 @@ class Network(nn.Module):
             f = own.f(item) if own.f else None
             shape = Shape(item, profile, span, settings.max_history, counts, f)
             self.stream = Stream(DYNAMICS[settings.dynamics](shape), item, settings.fusion)
-
-    @property
-    def tables(self) -> dict[str, Table]:
-        return dict(self.embeddings.items())  # type: ignore[arg-type]
 
     @property
     def device(self) -> torch.device:
@@ -81,17 +77,19 @@ class Network(nn.Module):
         return Output(logits, base_loss + self.settings.guide_weight * guide_loss)
 
     def embed(self, batch: Batch, clicked: Array | None) -> tuple[Inputs, Timing]:
-        tensor = self.tensor
-        embedded = {
-            name: self.embeddings[name](*map(tensor, bags)) for name, bags in batch.bags.items()
-        }
-        items = torch.cat([embedded[name] for name in ITEM_TABLES if name in embedded], dim=1)
-        events, candidates = len(batch.event_time), len(batch.moment)
-        history, target, noise = items.split([events, candidates, len(items) - events - candidates])
+        tensor = partial(to_tensor, self.device)
 
-        on_host = Windows.of(*map(torch.from_numpy, (batch.start, batch.length, batch.moment)))
+        def look_up(*tables: str) -> Tensor:
+            names = [name for name in tables if name in batch.bags]
+            bags = [list(map(tensor, batch.bags[name])) for name in names]
+            return embed([self.tables[name] for name in names], bags)
+
+        items, events, candidates = look_up(*ITEM_TABLES), len(batch.event_time), len(batch.moment)
+        sizes = [events, candidates, items.shape[0] - events - candidates]
+        history, target, noise = items.split_with_sizes(sizes)
         start, length, moment = map(tensor, (batch.start, batch.length, batch.moment))
-        windows = replace(on_host, start=start, length=length, moment=moment)
+        pairs = int(batch.length.sum()), int(batch.length[batch.moment].sum())
+        windows = Windows(start, length, moment, int(batch.length.max(initial=0)), *pairs)
         time = tensor(batch.time)
         timing = Timing(
             tensor(batch.event_time), tensor(batch.event_run), time, tensor(batch.run), time
@@ -103,18 +101,15 @@ class Network(nn.Module):
             )
 
         side = [target.new_empty(candidates, 0)]
-        if "profile" in embedded:
-            timing = timing._replace(profile=embedded["profile"])
-            side.append(embedded["profile"].index_select(0, timing.run[moment]))
-        if "context" in embedded:
-            side.append(embedded["context"])
+        if "profile" in batch.bags:
+            timing = timing._replace(profile=(profile := look_up("profile")))
+            side.append(profile.index_select(0, timing.run[moment]))
+        if "context" in batch.bags:
+            side.append(look_up("context"))
         lessons = None
         if clicked is not None:
             lessons = Lessons(tensor(clicked), noise, timing.event_run[1:] == timing.event_run[:-1])
         return Inputs(history, target, torch.cat(side, dim=1), windows, lessons), timing
 
     def tensor(self, array: Array) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.device
-        if device.type == "cuda":
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+        return to_tensor(self.device, array)

@@ -62,6 +62,11 @@ class Settings(BaseModel):
     )
     seed: int = Field(0, ge=0, lt=2**63, description="Reproduces the run.")
 
+    @property
+    def has_test_period(self) -> bool:
+        """Whether every held-out event is later than every training event."""
+        return self.split == "time" and self.protocol != "paper"
+
     @model_validator(mode="after")
     def _paper_fixes_its_negatives(self) -> Self:
         if self.protocol == "paper" and self.negatives != "uniform":

@@ -12,7 +12,7 @@ from deeptimestream.kernels import launch, simd
 from deeptimestream.kernels.adagrad import EPSILON, MOST_DECAY
 from deeptimestream.nn.attention import Attention
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import Table
+from deeptimestream.nn.embeddings import Table, embed
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.losses import sampled_softmax_loss
 from deeptimestream.nn.perceptron import Perceptron
@@ -148,7 +148,7 @@ def test_adagrad_moves_each_used_row_once_by_its_whole_gradient(size, dtype):
     weight, squares = table.weight.detach().double().clone(), torch.zeros(30).double()
     for tokens, decay in ((40, 0.0), (1, 0.5), (3000, 2.0), (40, 1e4)):
         rows, values = torch.randint(25, (tokens,)), torch.randn(tokens, size).to(dtype)
-        table(torch.arange(tokens + 1), rows, torch.ones(tokens).to(dtype)).backward(values)
+        embed([table], [(torch.arange(tokens + 1), rows, torch.ones(tokens))]).backward(values)
         RowAdagrad([table], rate).step(decay)
         for row in rows.unique():
             gradient = values[rows == row].double().sum(0)

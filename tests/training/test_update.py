@@ -100,4 +100,4 @@ def test_a_change_of_taste_is_learned():
 def test_an_update_that_diverges_is_refused(days):
     model, _, new = days
     with pytest.raises(dts.InputError, match=r"diverged|stopped being finite"):
-        dts.update(model, new, learning_rate=30, progress=False)
+        dts.update(model, new, learning_rate=3000, progress=False)

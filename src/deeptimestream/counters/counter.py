@@ -5,11 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, bisect, changes, frozen, in_memory
+from deeptimestream.arrays import Array, Keep, changes, frozen, in_memory
 from deeptimestream.counters.modes import MODES, RATE, decay, wave
-from deeptimestream.kernels.simd import Lanes, inline, kernel, load, splat, store
+from deeptimestream.kernels.search import bisect, bisect_each
+from deeptimestream.kernels.simd import (
+    Lanes,
+    accumulate,
+    inline,
+    kernel,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 
 STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
+_AHEAD = 4  # queries
 NEVER = np.iinfo(np.int64).max
 NO_SUBKEY = frozen(np.empty(0), np.int32)
 
@@ -39,13 +50,20 @@ class Groups:
         self.keys = frozen(keys, np.int32)
         self.offsets = frozen(np.append(np.searchsorted(key, keys), len(key)), np.int64)
 
+    def find(self, key: Array) -> tuple[Array, Array]:
+        """Where each key's rows start and end."""
+        return _find_groups(self.keys, self.offsets, frozen(key, np.int32))
 
-@inline
-def find_group(keys: Array, offsets: Array, key: int) -> tuple[int, int]:
-    slot = key if 0 <= key < len(keys) and keys[key] == key else bisect(keys, key, 0, len(keys))
-    if slot < len(keys) and keys[slot] == key:
-        return offsets[slot], offsets[slot + 1]
-    return 0, 0
+
+@kernel
+def _find_groups(keys: Array, offsets: Array, wanted: Array) -> tuple[Array, Array]:
+    low, high = np.zeros(len(wanted), dtype=np.int64), np.zeros(len(wanted), dtype=np.int64)
+    is_dense = len(keys) == 0 or keys[-1] == len(keys) - 1
+    for query, key in enumerate(wanted):
+        slot = key if is_dense else bisect(keys, key, 0, len(keys))
+        if 0 <= slot < len(keys) and (is_dense or keys[slot] == key):
+            low[query], high[query] = offsets[slot], offsets[slot + 1]
+    return low, high
 
 
 class Counter:
@@ -63,10 +81,12 @@ class Counter:
 
     def read(self, key: Array, subkey: Array, before: Array, now: Array, into: Reading) -> None:
         """Add the events strictly before `before`, as they have decayed by `now`."""
-        index = self.groups.keys, self.groups.offsets, self.subkey, self.time, self.checkpoints
-        queries = frozen(key, np.int32), frozen(subkey, np.int32)
-        times = frozen(before, np.int64), frozen(now, np.int64)
-        _read(*index, *queries, *times, into.sums, into.first, into.last)
+        low, high = self.groups.find(key)
+        if len(self.subkey):
+            _narrow(self.subkey, frozen(subkey, np.int32), low, high)
+        high = bisect_each(self.time, frozen(before, np.int64), low, high)
+        now = frozen(now, np.int64)
+        _add(self.time, self.checkpoints, low, high, now, into.sums, into.first, into.last)
 
 
 @inline
@@ -104,30 +124,33 @@ def _fill_checkpoints(offsets: Array, subkey: Array, time: Array, checkpoints: A
 
 
 @kernel
-def _read(
-    keys: Array,
-    offsets: Array,
-    subkeys: Array,
+def _narrow(subkeys: Array, wanted: Array, low: Array, high: Array) -> None:
+    """To the rows with the wanted subkey. A negative one stands for unknown, and matches none."""
+    for query, subkey in enumerate(wanted):
+        end = high[query]
+        low[query] = high[query] = start = bisect(subkeys, subkey, low[query], end)
+        if start < end and subkeys[start] == subkey and subkey >= 0:
+            high[query] = bisect(subkeys, subkey + 1, start, end)
+
+
+@kernel
+def _add(
     time: Array,
     checkpoints: Array,
-    key: Array,
-    subkey: Array,
-    before: Array,
+    low: Array,
+    high: Array,
     now: Array,
     sums: Array,
     first: Array,
     last: Array,
 ) -> None:
-    for query in range(len(key)):
-        low, high = find_group(keys, offsets, key[query])
-        if len(subkeys):
-            low = bisect(subkeys, subkey[query], low, high)
-            if low == high or subkeys[low] != subkey[query] or subkey[query] < 0:
-                continue
-            high = bisect(subkeys, subkey[query] + 1, low, high)
-        high = bisect(time, before[query], low, high)
-        if high > low:
-            state = _state(time, checkpoints, low, high, now[query])
-            store(sums, query, 0, load(sums, query, 0) + state)
-            first[query] = min(first[query], time[low])
-            last[query] = max(last[query], time[high - 1])
+    for query in range(len(low)):  # apart from the sums, so that the cache misses overlap
+        if high[query] > low[query]:
+            first[query] = min(first[query], time[low[query]])
+            last[query] = max(last[query], time[high[query] - 1])
+    for query in range(len(low)):
+        prefetch(checkpoints, high[min(query + _AHEAD, len(low) - 1)] // STRIDE - 1, 0)
+        if high[query] > low[query]:
+            accumulate(
+                sums, query, 0, _state(time, checkpoints, low[query], high[query], now[query])
+            )

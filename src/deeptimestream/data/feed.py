@@ -11,6 +11,7 @@ from deeptimestream.counters.counter import NEVER, NO_SUBKEY, Reading
 from deeptimestream.counters.features import FEATURES, write_features
 from deeptimestream.data.entities import Entities
 from deeptimestream.data.timelines import Segment, Timelines
+from deeptimestream.kernels.search import search_sorted
 from deeptimestream.settings import Settings
 from deeptimestream.units import DAY, MINUTE, SECOND
 
@@ -86,7 +87,7 @@ class Feed:
         """The time up to which the feed was last seen flowing."""
         streams = [times for segment in self.for_items if len(times := segment.events.in_order)]
         if len(streams) == 1:
-            end = np.searchsorted(streams[0], before)
+            end = search_sorted(streams[0], before)
             return np.where(end > 0, streams[0][np.maximum(end - PULSE, 0)], before)
         rows = [np.searchsorted(times, before)[:, None] - 1 - np.arange(PULSE) for times in streams]
         recent = [

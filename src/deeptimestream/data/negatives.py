@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, bisect, frozen
+from deeptimestream.arrays import Array, Keep, frozen
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.timelines import Timelines
+from deeptimestream.kernels.search import bisect, search_sorted
 from deeptimestream.kernels.simd import inline, kernel
 from deeptimestream.settings import Settings
 
@@ -49,10 +50,10 @@ class Negatives:
             taken = self._clicks.windows(user, time)[1], self._clicks.windows(user, time + 1)[1]
         if self._concurrent:
             pool, pool_time, pool_user = self._pool(part)
-            low = np.searchsorted(pool_time, time)
+            low = search_sorted(pool_time, time)
             high = np.minimum(low + np.ceil(CONCURRENT_SHARE * len(self._clicks)), len(pool))
         else:
-            high = np.searchsorted(pool_time, before)
+            high = search_sorted(pool_time, before)
         drawn = np.empty((len(events), count), dtype=np.int32)
         bounds = frozen(np.stack([events, user, before, low, high, *taken], axis=1), np.int64)
         _draw(bounds, pool, frozen(pool_user, np.int32), self._born, self._taken, seed, drawn)

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, bisect, frozen, in_memory
-from deeptimestream.counters.counter import Counter, Groups, find_group
-from deeptimestream.kernels.simd import kernel
+from deeptimestream.arrays import Array, Keep, frozen, in_memory
+from deeptimestream.counters.counter import Counter, Groups
+from deeptimestream.kernels.search import bisect_each
 
 
 class Timelines:
@@ -37,10 +37,8 @@ class Timelines:
 
     def windows(self, user: Array, before: Array) -> tuple[Array, Array]:
         """Where each user's events start, and where those strictly before `before` end."""
-        low, high = np.empty((2, len(user)), dtype=np.int64)
-        queries = frozen(user, np.int32), frozen(before, np.int64)
-        _find_windows(self.groups.keys, self.groups.offsets, self.user_time, *queries, low, high)
-        return low, high
+        low, high = self.groups.find(user)
+        return low, bisect_each(self.user_time, frozen(before, np.int64), low, high)
 
     @cached_property
     def in_order(self) -> Array:
@@ -102,12 +100,3 @@ class Segment:
     @property
     def events(self) -> Timelines:
         return self.clicks if self.shown is None else self.shown
-
-
-@kernel
-def _find_windows(
-    keys: Array, offsets: Array, time: Array, user: Array, before: Array, low: Array, high: Array
-) -> None:
-    for query in range(len(user)):
-        first, end = find_group(keys, offsets, user[query])
-        low[query], high[query] = first, bisect(time, before[query], first, end)

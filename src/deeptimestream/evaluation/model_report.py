@@ -13,7 +13,7 @@ from deeptimestream.evaluation.interests import trace_interests
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import Section
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at, has_test_period
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
 from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells, number
 from deeptimestream.network import Network
 from deeptimestream.record import Record
@@ -68,7 +68,7 @@ def _results(record: Record, labelled: bool) -> Section:
 def _frozen(name: str, network: Network, dataset: Dataset, record: Record) -> Section:
     since = record.held_out_from
     advice = "“dts evaluate --frozen” measures it on newer events."
-    if not has_test_period(network.settings):
+    if not network.settings.has_test_period:
         return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD} {advice}")
     if since is None:
         return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")

@@ -3,16 +3,11 @@
 import numpy as np
 
 from deeptimestream.data.batches import Rows
-from deeptimestream.settings import Settings
 
 NO_TEST_PERIOD = (
     "Each user's last event tests, so the test rows overlap the training period in time and there "
     "is no one moment at which to freeze the counts."
 )
-
-
-def has_test_period(settings: Settings) -> bool:
-    return settings.split == "time" and settings.protocol != "paper"
 
 
 def frozen_at(rows: Rows, time: int) -> Rows:

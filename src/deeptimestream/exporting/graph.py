@@ -11,6 +11,7 @@ from deeptimestream.data.entities import ITEM_TABLES, UNKNOWN
 from deeptimestream.data.feed import USER_GRACE
 from deeptimestream.exporting.counts import clock_features, features, state
 from deeptimestream.model import Model
+from deeptimestream.nn.embeddings import embed
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.windows import Windows
@@ -42,12 +43,9 @@ class Graph(nn.Module):
         self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
         entities, tables = model.feed.entities, self.network.tables
         codes = np.append(np.arange(len(entities.items)), UNKNOWN)
-        embedded = [
-            tables[name](*map(torch.from_numpy, entities.bags[name].take(codes)))
-            for name in ITEM_TABLES
-            if name in tables
-        ]
-        self.register_buffer("items", torch.cat(embedded, dim=1))
+        names = [name for name in ITEM_TABLES if name in tables]
+        bags = [list(map(torch.from_numpy, entities.bags[name].take(codes))) for name in names]
+        self.register_buffer("items", embed([tables[name] for name in names], bags))
         self.register_buffer("category", torch.from_numpy(entities.category(codes)))
         self.grouped = entities.grouping is not None
         self.delay = round(model.settings.feedback_delay * SECOND)

@@ -4,20 +4,28 @@ import numpy as np
 from torch import Tensor
 
 from deeptimestream.arrays import Array, stable_order
-from deeptimestream.kernels.launch import array
+from deeptimestream.kernels.launch import array, run, split_rows
 from deeptimestream.kernels.pooling import dot
-from deeptimestream.kernels.simd import LANES, kernel, load, splat, store
+from deeptimestream.kernels.simd import LANES, kernel, load, prefetch, splat, store
 
 EPSILON = 1e-10
+_COST = 4000  # of a token, in multiply-adds: it waits for memory
+_AHEAD = 16  # tokens
 MOST_DECAY = 0.5  # of a row, in one step
 
 
 def fused_adagrad(
     weight: Tensor, squares: Tensor, rows: Tensor, values: Tensor, rate: float, decay: float
 ) -> None:
-    index = array(rows)
-    order = stable_order(index).astype(np.int64)
-    _step(array(weight), array(squares), index, order, array(values), rate, decay)
+    table, index, gradient = (array(weight), array(squares)), array(rows), array(values)
+    parts = len(split_rows(len(index), _COST))
+
+    def work(share: slice) -> None:
+        # Threads share out the table's rows, in stretches, rather than the tokens.
+        own = np.flatnonzero((index >> 6) % parts == share.start)
+        _step(*table, index, own[stable_order(index[own])], gradient, rate, decay)
+
+    run(work, [slice(part, part + 1) for part in range(parts)])
 
 
 @kernel
@@ -34,6 +42,10 @@ def _step(
     gradient = np.empty((1, size), dtype=np.float32)
     while low < len(order):
         row, high = rows[order[low]], low + 1
+        soon = order[min(low + _AHEAD, len(order) - 1)]
+        for column in 0, size - 1:
+            prefetch(weight, rows[soon], column)
+            prefetch(values, soon, column)
         while high < len(order) and rows[order[high]] == row:
             high += 1
         for column in range(0, size, LANES):

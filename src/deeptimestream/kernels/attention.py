@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
-from deeptimestream.kernels.launch import array, floats, run, split_windows, summed, zeros
+from deeptimestream.kernels.buffers import floats, zeros
+from deeptimestream.kernels.launch import array, run, split_windows, summed
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.simd import (
     LANES,

@@ -21,6 +21,7 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _WORTH_A_THREAD = 4_000_000  # multiply-adds
 _plain = ContextVar("plain", default=False)
 _pool = threading.Lock()
+_own = threading.local()
 
 
 def fusable(x: Tensor) -> bool:
@@ -42,16 +43,7 @@ def plain_forms() -> Iterator[None]:
 
 
 def array(tensor: Tensor) -> Array:
-    return tensor.detach().contiguous().numpy()
-
-
-def floats(*shape: int) -> Array:
-    """Uninitialised, from PyTorch's allocator, which aligns to the cache line."""
-    return torch.empty(shape, dtype=torch.float32).numpy()
-
-
-def zeros(*shape: int) -> Array:
-    return np.zeros(shape, dtype=np.float32)
+    return tensor.contiguous().numpy(force=True)
 
 
 def _parts(work: float) -> int:
@@ -70,7 +62,7 @@ def split_windows(start: Array, length: Array, cost: int, apart: bool) -> list[s
     if parts == 1:
         return [slice(0, len(length))]
     work = np.cumsum(length + 1)
-    cuts = np.searchsorted(work, work[-1] * np.arange(1, parts) / parts)
+    cuts = np.searchsorted(work, work[-1] * np.arange(1, parts) // parts)
     if apart:
         ended, begins = np.maximum.accumulate(start + length), np.minimum.accumulate(start[::-1])
         allowed = np.append(np.flatnonzero(ended[:-1] <= begins[::-1][1:]) + 1, len(length))
@@ -98,9 +90,10 @@ def run(work: Callable[[slice], Result], shares: list[slice]) -> list[Result]:
 
     try:
         threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-        if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
-            torch.set_num_threads(threads)
+        if getattr(_own, "threads", None) != threads:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
+            _own.threads = threads
         _fan_out(_CALLBACK(callback), len(shares))
     finally:
         _pool.release()

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
-from deeptimestream.kernels.launch import array, floats, run, split_windows, zeros
+from deeptimestream.kernels.buffers import floats, zeros
+from deeptimestream.kernels.launch import array, run, split_windows
 from deeptimestream.kernels.simd import LANES, accumulate, inline, kernel, load, splat, store, total
 
 _UNWEIGHTED = zeros(0)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
-from deeptimestream.kernels.launch import array, floats, run, split_windows, summed, zeros
+from deeptimestream.kernels.buffers import floats, zeros
+from deeptimestream.kernels.launch import array, run, split_windows, summed
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.simd import (
     LANES,
@@ -17,6 +18,7 @@ from deeptimestream.kernels.simd import (
     inline,
     kernel,
     load,
+    prefetch,
     sigmoid,
     splat,
     store,
@@ -80,6 +82,12 @@ def _gates(inputs: Array, event: int, own: Array, row: int, column: int) -> tupl
 
 
 @inline
+def _prefetch_gates(table: Array, event: int, column: int) -> None:
+    for gate in range(3):
+        prefetch(table, 3 * event + gate, column)
+
+
+@inline
 def _still_running(windows: Array, length: Array, step: int) -> int:
     count = len(windows)
     while length[windows[count - 1]] <= step:
@@ -112,6 +120,8 @@ def _forward(
                 for row in range(running):
                     window = windows[row]
                     pair = offset[window] + step
+                    _prefetch_gates(inputs, start[window] + step + 1, column)
+                    prefetch(states, pair + 1, column)
                     _, update, _, proposal = _gates(
                         inputs, start[window] + step, own_gates, row, column
                     )
@@ -147,6 +157,7 @@ def _backward(
     size = inputs.shape[1]
     own = np.empty((TILE, 3 * size), dtype=np.float32)
     own_gates, state = own.reshape(3 * TILE, size), np.empty((TILE, size), dtype=np.float32)
+    d_attention = np.empty((TILE, LANES), dtype=np.float32)
     for top in range(0, len(order), TILE):
         windows, d_state = order[top : top + TILE], np.zeros((TILE, size), dtype=np.float32)
         for row in range(len(windows) if attends else 0):
@@ -161,21 +172,27 @@ def _backward(
                     )
                     store(state, row, column, before)
             multiply(own, state[:running], weight_t, bias)
-            for row in range(running):  # `own` becomes its own gradient
-                pair, event = offset[windows[row]] + step, start[windows[row]] + step
-                attention, d_attention = scale[pair] if attends else _ONE, splat(0)
-                for column in range(0, size, LANES):
+            # Columns go outside: a load that overlaps a masked store just before it would stall.
+            for column in range(0, size, LANES):  # `own` becomes its own gradient
+                for row in range(running):
+                    pair, event = offset[windows[row]] + step, start[windows[row]] + step
+                    _prefetch_gates(inputs, event - 1, column)
+                    _prefetch_gates(d_inputs, event - 1, column)
+                    prefetch(states, pair - 2, column)
                     reset, update, recalled, proposal = _gates(
                         inputs, event, own_gates, row, column
                     )
-                    d = load(d_state, row, column)
+                    attention, d = scale[pair] if attends else _ONE, load(d_state, row, column)
                     if not attends:
+                        prefetch(d_out, pair - 1, column)
                         d += load(d_out, pair, column)
                     moved = d * update * (proposal - load(state, row, column))
-                    d_attention += moved
                     d_update = moved * attention * (1 - update)
                     d_proposal = d * attention * update * (1 - proposal * proposal)
                     d_reset = d_proposal * recalled * reset * (1 - reset)
+                    store(
+                        d_attention, row, 0, moved + load(d_attention, row, 0) if column else moved
+                    )
                     store(d_state, row, column, d - d * attention * update)
                     store(own_gates, 3 * row + RESET, column, d_reset)
                     store(own_gates, 3 * row + UPDATE, column, d_update)
@@ -183,8 +200,8 @@ def _backward(
                     accumulate(d_inputs, 3 * event + RESET, column, d_reset)
                     accumulate(d_inputs, 3 * event + UPDATE, column, d_update)
                     accumulate(d_inputs, 3 * event + PROPOSAL, column, d_proposal)
-                if attends:
-                    d_scale[pair] = total(d_attention)
+            for row in range(running if attends else 0):
+                d_scale[offset[windows[row]] + step] = total(load(d_attention, row, 0))
             for column in range(0, 3 * size, LANES):
                 d_shift = splat(0)
                 for row in range(running):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from deeptimestream.arrays import Array
 from deeptimestream.counters.modes import MODES, decay, wave
-from deeptimestream.kernels.launch import array, floats, run, split_windows
+from deeptimestream.kernels.buffers import floats
+from deeptimestream.kernels.launch import array, run, split_windows
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.simd import kernel, load, store, total
 

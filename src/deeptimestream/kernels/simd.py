@@ -151,6 +151,17 @@ def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Ask for a cache line that is needed soon. A place outside the matrix does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _address(context, builder, signature, args)[0]
+        call(builder, "prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
+
+    return types.void(matrix, row, column), generate
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     return VECTOR(value), _lanewise(lambda builder, value: value)
 

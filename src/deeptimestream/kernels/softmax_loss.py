@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
-from deeptimestream.kernels.launch import array, floats, run, split_rows, summed, zeros
+from deeptimestream.kernels.buffers import floats, zeros
+from deeptimestream.kernels.launch import array, run, split_rows, summed
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.pooling import dot
 from deeptimestream.kernels.simd import (

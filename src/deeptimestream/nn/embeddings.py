@@ -1,8 +1,14 @@
 """Embedding tables with sparse gradients."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
+
+from deeptimestream.kernels.embeddings import FusedBags
+from deeptimestream.kernels.launch import fusable
 
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
@@ -17,20 +23,24 @@ class Table(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, size).normal_(std=INITIAL_SPREAD))
         self.register_buffer("squares", torch.zeros(rows))
 
-    def forward(self, offsets: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of each bag's rows. `offsets` ends with the number of rows."""
-        return embedding_bag(
-            rows,
-            self.weight,
-            offsets,
-            mode="sum",
-            sparse=True,
-            per_sample_weights=weights,
-            include_last_offset=True,
-        )
-
     def rearrange(self, source: Tensor) -> None:
         """Make row `i` a copy of row `source[i]`. Second copies start Adagrad afresh."""
         is_new = source <= torch.cat([source.new_full((1,), -1), source.cummax(0).values[:-1]])
         self.weight = nn.Parameter(self.weight.detach()[source])
         self.squares = self.squares[source].masked_fill(is_new, 0)
+
+
+def embed(tables: Sequence[Table], bags: Sequence[Sequence[Tensor]]) -> Tensor:
+    """The weighted sum of each bag's rows, with the tables side by side.
+
+    `bags` has, for each table, the offsets, rows and weights of `data.vocabulary.Bags`.
+    """
+    weights = [table.weight for table in tables]
+    if fusable(weights[0]):
+        return FusedBags.apply(bags, *weights)
+    options: dict[str, Any] = {"mode": "sum", "sparse": True, "include_last_offset": True}
+    sums = [
+        embedding_bag(rows, weight, offsets, per_sample_weights=scale.to(weight.dtype), **options)
+        for weight, (offsets, rows, scale) in zip(weights, bags, strict=True)
+    ]
+    return torch.cat(sums, dim=1)

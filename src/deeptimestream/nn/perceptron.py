@@ -70,7 +70,8 @@ class Perceptron(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        x, adapting = torch.cat(parts, dim=1), self.adaptive and self.training
+        x = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        adapting = self.adaptive and self.training
         if fusable(x):
             return self._fused(x, adapting)
         for layer, activation in zip(self.layers, self.activations, strict=False):

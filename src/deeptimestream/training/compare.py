@@ -29,7 +29,7 @@ from deeptimestream.evaluation.interests import trace_interests
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import REPORT
 from deeptimestream.evaluation.references import references
-from deeptimestream.evaluation.staleness import frozen_at, has_test_period
+from deeptimestream.evaluation.staleness import frozen_at
 from deeptimestream.reading import Source, read_events
 from deeptimestream.scoring import score_rows
 from deeptimestream.settings import Settings
@@ -61,7 +61,7 @@ def compare(
     folder = ComparisonFolder(Path(out), shared)
     dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), shared)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
-    since = int(dataset.time[dataset.part == TEST].min()) if has_test_period(shared) else None
+    since = int(dataset.time[dataset.part == TEST].min()) if shared.has_test_period else None
     folder.claim(dataset)
 
     runs: dict[tuple[str, str], list[Run]] = {}

@@ -14,7 +14,7 @@ from rich.progress import Progress
 from deeptimestream.arrays import Array
 from deeptimestream.data.dataset import Samples
 from deeptimestream.errors import InputError
-from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
 from deeptimestream.record import VALID_FIGURES, Epoch, Metrics
@@ -174,9 +174,8 @@ class _Loop:
         return summarise(valid.rows.user, valid.label, scores)
 
     def _merit(self, epoch: Epoch) -> float:
-        # On impressions, GAUC compares rows from different moments, and so punishes a model for
-        # following a user's click rate. With sampled negatives, only the order means anything.
-        return epoch.valid["auc"] if self.plan.dataset.label is None else -epoch.valid["log_loss"]
+        metric, sign = deciding_metric(labelled=self.plan.dataset.label is not None)
+        return sign * epoch.valid[metric]
 
     def _save(self) -> None:
         if self.run.checkpoints:

@@ -8,12 +8,15 @@ from deeptimestream.arrays import Array, changes, ranges
 from deeptimestream.data.batches import Batch, Rows, assemble
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.entities import UNKNOWN
+from deeptimestream.data.feed import Moments
 from deeptimestream.settings import Settings
-from deeptimestream.units import MINUTE
+from deeptimestream.units import MINUTE, WEEK
 
 RUN = 32  # samples in a row from one user: they share embedded events
 STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
-BATCH_SIZES = {"cpu": (128, 4096), "cuda": (128, 65_536)}  # the least and the most by default
+LEAST_BATCH = 128
+MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
+MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
 BLOCK = 1 << 12  # runs that lie together on disk
 BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
 
@@ -21,6 +24,7 @@ NOISE = 256  # negatives of the auxiliary losses, shared by a batch
 STRANGERS = 0.02  # runs shown with no past, which is how an empty history gets trained
 STALE = 0.1  # runs shown with a feed that stopped some time before
 SHORTEST_STALENESS = 10 * MINUTE
+LONGEST_SILENCE = 64  # weeks
 
 
 class Step(NamedTuple):
@@ -39,12 +43,9 @@ class Plan:
         self.feed = dataset.feed(settings)
         per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
         self.samples = len(events) * per_event
-        size = settings.batch_size or int(
-            np.clip(self.samples // STEPS_AN_EPOCH, *BATCH_SIZES[device])
-        )
-        self.batch_size = size
-
         firsts = np.flatnonzero(changes(dataset.user[events]))
+        self.batch_size = size = settings.batch_size or self._default_batch_size(device)
+
         run = max(min(RUN, size) // per_event, 1)
         runs_by_user = -(-np.diff(firsts, append=len(events)) // run)
         self._starts = np.repeat(firsts, runs_by_user) + run * ranges(0 * firsts, runs_by_user)
@@ -55,11 +56,18 @@ class Plan:
         self.span = int(time.min()), int(time.max())
         self._catalogue = np.flatnonzero(dataset.born <= self.span[1])
         # The future is most like the recent past, so under a split by time newer rows weigh more.
-        by_time = settings.split == "time" and settings.protocol != "paper"
         levels = np.linspace(0, 1, 33)
-        weights = np.exp(settings.recency * by_time * levels)
+        weights = np.exp(settings.recency * settings.has_test_period * levels)
         ages = np.quantile(time[:: max(len(time) // 100_000, 1)], levels)
         self._weight_by_time = ages, weights / weights.mean()
+
+    def _default_batch_size(self, device: str) -> int:
+        some = self.events[:: max(len(self.events) // 4096, 1)]
+        time = self.dataset.time[some]
+        _, low, high = self.feed.histories(Moments(self.dataset.user[some], time, time))
+        pairs = (1 + (high - low).mean()) * (4 if self.settings.base == "dien" else 1)  # its states
+        most = min(MOST_SAMPLES[device], int(MOST_PAIRS[device] / pairs))
+        return max(min(self.samples // STEPS_AN_EPOCH, most), LEAST_BATCH)
 
     def epoch(self, epoch: int) -> list[Array]:
         """The runs of each step."""
@@ -84,7 +92,7 @@ class Plan:
         batch = assemble(self.feed, self._weaken(rows, random), noise)
         for name, bags in batch.bags.items():
             dataset.vocabularies[name].forget(bags, settings.id_dropout, random)
-        weight = np.interp(batch.time, *self._weight_by_time).astype(np.float32)[batch.moment]
+        weight = np.interp(rows.time, *self._weight_by_time).astype(np.float32)
         return Step(batch, label.astype(np.float32), weight, np.flatnonzero(label))
 
     def sample(self) -> Step:
@@ -95,11 +103,13 @@ class Plan:
     def _weaken(self, rows: Rows, random: np.random.Generator) -> Rows:
         """Show the model what production will: strangers, and feeds that have stopped."""
         run = np.cumsum(changes(rows.user)) - 1
-        fate, staleness = random.random((2, run.max(initial=0) + 1))
+        fate, staleness, weeks = random.random((3, run.max(initial=0) + 1))
         rows = rows._replace(user=np.where(fate[run] < STRANGERS, UNKNOWN, rows.user))
         if self.settings.dynamics != "jump":
             return rows
         longest = max((self.span[1] - self.span[0]) / 2, SHORTEST_STALENESS)
         lag = SHORTEST_STALENESS * (longest / SHORTEST_STALENESS) ** staleness
         lag = np.where(fate > 1 - STALE, lag, 0).astype(np.int64)
-        return rows._replace(known_until=rows.time - lag[run])
+        # A feed can stop for longer than the log lasts. Whole weeks on, every phase is the same.
+        later = np.where(lag > longest / 4, (LONGEST_SILENCE**weeks).astype(np.int64) - 1, 0) * WEEK
+        return rows._replace(time=rows.time + later[run], known_until=rows.time - lag[run])

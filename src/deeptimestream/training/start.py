@@ -76,7 +76,7 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
 
 def _check_held_out(base: Model, dataset: Dataset) -> None:
     held_out = dataset.time[dataset.part != TRAIN]
-    if dataset.settings.split == "time" and dataset.settings.protocol != "paper":
+    if dataset.settings.has_test_period:
         has_seen = (held_out <= base.record.learned_until).any()
     else:
         has_seen = base.record.held_out_from is None and (held_out <= base.newest_event).any()

@@ -123,7 +123,7 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
     held_out = np.zeros(len(is_old), dtype=bool)
     if model.record.held_out_from is None:
         return held_out
-    if model.settings.split == "time" and model.settings.protocol != "paper":
+    if model.settings.has_test_period:
         return dataset.time > model.record.learned_until
     user, time = dataset.user[is_old], dataset.segment.events.user_time[is_old]
     held_out[is_old] = split_by_last(user, time, dataset.log.user_ids, dataset.keep) != TRAIN

@@ -8,7 +8,7 @@ from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.stream.interface import Decoded, Timing
 
 GUIDE_NEGATIVES = 32
-# Adam's first steps are larger than a new embedding, and a shift that all items share would drown it.
+# Adam's steps are as large as a new embedding, which a shift that all items share would drown.
 DECODER_SCALE = 0.01
 
 
