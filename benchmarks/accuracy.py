@@ -51,9 +51,9 @@ TABLES = {
         ["kuairand"], list(BASES), ["none", "fixed-step", "simple", "neural, no guide", "neural"]
     ),
     "controls": Grid(
-        ["beauty-paper", "beauty", "ebnerd"],
+        ["beauty-paper", "ebnerd"],
         ["din"],
-        ["none", *list(VARIANTS)[3:5], *list(VARIANTS)[6:]],
+        [v for v in VARIANTS if v not in ("fixed-step", "simple")],
     ),
 }
 

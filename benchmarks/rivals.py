@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--epochs", type=int, default=30, help="the most that DeepCTR gets")
     parser.add_argument("--patience", type=int, default=2)
@@ -155,7 +156,7 @@ def main() -> None:
     given = {name: value for name, value in vars(options).items() if name not in ("data", "out")}
     results: dict[str, list[Result]] = {name: [] for name in options.rivals}
     for name, runs in results.items():
-        for seed in range(options.seeds):
+        for seed in range(options.first_seed, options.first_seed + options.seeds):
             runs.append({"seed": seed} | RIVALS[name](dataset, seed, options))
             options.out.write_text(json.dumps({"options": given, "results": results}, indent=2))
 

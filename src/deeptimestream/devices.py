@@ -24,4 +24,6 @@ def to_tensor(device: torch.device, array: Array) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = array  # PyTorch's own copy would wake all its threads
+    return pinned.to(device, non_blocking=True)

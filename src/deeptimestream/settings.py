@@ -49,13 +49,13 @@ class Settings(BaseModel):
         False, description="A control: the guide loss learns from histories and never sees time."
     )
     epochs: int = Field(20, ge=0, description="The most passes over the training period.")
-    patience: int = Field(2, ge=1, description="Epochs without a better validation figure.")
+    patience: int = Field(3, ge=1, description="Epochs without a better validation figure.")
     batch_size: int | None = Field(
         None, ge=1, description="Samples a step; by default it grows with the log."
     )
     learning_rate: float = Field(0.01, gt=0, description="Adam's, for the dense layers.")
     embedding_rate: float = Field(0.1, gt=0, description="Row-wise Adagrad's, for embeddings.")
-    embedding_decay: float = Field(2.0, ge=0, description="L2 weight on each use of an embedding.")
+    embedding_decay: float = Field(3.0, ge=0, description="L2 weight on each use of an embedding.")
     id_dropout: float = Field(0.05, ge=0, lt=1, description="Share of ids trained as unknown.")
     recency: float = Field(
         3.0, ge=0, le=20, description="The newest rows weigh exp(this) times the oldest."

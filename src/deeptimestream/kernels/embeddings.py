@@ -41,7 +41,7 @@ class FusedBags(torch.autograd.Function):
             values = floats(len(rows), weight.shape[1])
             _spread(d_out, left, offsets, scale, values)
             parts = torch.from_numpy(rows).long()[None], torch.from_numpy(values), weight.shape
-            gradients.append(torch.sparse_coo_tensor(*parts, check_invariants=False))
+            gradients.append(torch.ops.aten._sparse_coo_tensor_unsafe(*parts))
             left += weight.shape[1]
         return None, *gradients
 

@@ -12,7 +12,7 @@ from deeptimestream.training.plan import Step
 
 WARM_UP = 16  # steps
 FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number
-AVERAGE_OVER = 1.0  # epochs
+AVERAGE_OVER = 0.25  # of the steps so far
 AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
 
 
@@ -74,8 +74,7 @@ class Trainer:
 
     @torch.no_grad()
     def fold_into_average(self) -> None:
-        memory = min(AVERAGE_OVER * self._steps_an_epoch, self.steps / 4)
-        share = min((self.steps - self._averaged_at) / max(memory, 1), 1)
+        share = min((self.steps - self._averaged_at) / max(AVERAGE_OVER * self.steps, 1), 1)
         self._averaged_at = self.steps
         ours, theirs = self.average.state_dict(), self.network.state_dict()
         for name, average in ours.items():

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from deeptimestream.nn.perceptron import linear
 
-FLOOR = 0.003  # directions with less variance are damped, not blown up
+FLOOR = 0.01  # directions with less variance are damped, not blown up
 
 
 class Whitening(nn.Module):
