@@ -32,6 +32,7 @@ from deeptimestream.model_folder import MARKER, PREDICTIONS, Parts, read_parts, 
 from deeptimestream.network import Network
 from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
+from deeptimestream.reading.names import key
 from deeptimestream.record import Metrics, Record
 from deeptimestream.scoring import best_first, score_items, score_rows
 from deeptimestream.units import format_time
@@ -54,10 +55,13 @@ class Model:
         log: EventLog,
         record: Record,
         test_predictions: pa.Table | None = None,
+        trained_on: Dataset | None = None,
     ) -> None:
         self.network, self.vocabularies, self.log = network, vocabularies, log
         self.record, self.test_predictions = record, test_predictions
         self.settings, self.schema = network.settings, log.schema
+        if trained_on is not None and self.settings.protocol != "paper":
+            self.dataset = trained_on  # its index serves for scoring too
 
     @property
     def metrics(self) -> dict[str, Metrics]:
@@ -136,14 +140,14 @@ class Model:
 
     def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
         """One row of context. A column that is left out counts as unknown."""
-        if unknown := set(context or ()) - set(self.schema.context):
+        names = {key(name): name for name in self.schema.context}
+        row = {names.get(key(name), name): value for name, value in (context or {}).items()}
+        if unknown := set(row) - set(self.schema.context):
             known = ", ".join(self.schema.context) or "none"
             raise InputError(f"The model has no context {min(unknown)!r}. It has: {known}.")
         if "context" not in self.vocabularies:
             return None
-        return self.vocabularies["context"].encode(
-            feature_table([context or {}], self.schema.context)
-        )
+        return self.vocabularies["context"].encode(feature_table([row], self.schema.context))
 
     def evaluate(self, events: Source | EventLog, frozen: bool = False) -> Metrics:
         """Metrics over those of `events` that are in the model's test part, or newer than its log.

@@ -97,7 +97,24 @@ def test_a_change_of_taste_is_learned():
     assert updated.evaluate(tomorrow)["auc"] > 0.99 > 0.9 > model.evaluate(tomorrow)["auc"]
 
 
+def test_the_learning_rate_is_the_models_own_unless_one_is_given(days):
+    model, _, new = days
+    default, own, lower = (
+        dts.update(model, new[:200], learning_rate=rate, progress=False)
+        for rate in (None, model.settings.learning_rate, 0.001)
+    )
+    assert same_weights(default, own)
+    assert not same_weights(default, lower)
+
+
+def test_the_index_of_an_update_gives_the_scores_of_a_fresh_one(days):
+    model, _, new = days
+    updated = dts.update(model, new[:200], progress=False)
+    assert "dataset" in vars(updated)
+    np.testing.assert_array_equal(updated.predict(new), updated.predict(new, events=new[:0]))
+
+
 def test_an_update_that_diverges_is_refused(days):
     model, _, new = days
-    with pytest.raises(dts.InputError, match=r"diverged|stopped being finite"):
-        dts.update(model, new, learning_rate=3000, progress=False)
+    with pytest.raises(dts.InputError, match="diverged"):
+        dts.update(model, new, learning_rate=1, progress=False)

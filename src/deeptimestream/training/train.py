@@ -113,7 +113,4 @@ def train_on(
         metrics=metrics,
     )
     predictions = prediction_table(dataset.log, test, scores)
-    model = Model(result.network, dataset.vocabularies, dataset.log, record, predictions)
-    if settings.protocol != "paper":
-        model.dataset = dataset  # its index serves for scoring too
-    return model
+    return Model(result.network, dataset.vocabularies, dataset.log, record, predictions, dataset)

@@ -25,7 +25,8 @@ class Trainer:
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
         dense = [p for name, p in network.named_parameters() if not name.startswith("embeddings.")]
-        self.dense = torch.optim.Adam(dense, rate or settings.learning_rate, fused=True)
+        self._rate = rate or settings.learning_rate
+        self.dense = torch.optim.Adam(dense, self._rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps = 0
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
@@ -46,7 +47,7 @@ class Trainer:
     def update(self) -> None:
         step = self.steps + 1
         pace = min(step / WARM_UP, 1, (FULL_RATE / step) ** 0.5)
-        self.dense.param_groups[0]["lr"] = self.network.settings.learning_rate * pace
+        self.dense.param_groups[0]["lr"] = self._rate * pace
         self.dense.step()
         self.sparse.step(self._decay)
         self.dense.zero_grad()

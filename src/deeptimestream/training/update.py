@@ -30,7 +30,6 @@ from deeptimestream.training.run import Folder, Run, progress_bars
 from deeptimestream.training.start import grown
 
 PASSES = 2
-RATE_SHARE = 0.3  # of training's learning rate: at the whole of it, a chain of updates can diverge
 _WORSE_BY = 0.1  # nats of log loss, on events just learned, that count as having diverged
 _ENOUGH_ROWS = 1000  # to tell that from chance
 
@@ -50,8 +49,8 @@ def update(
     """A model that has also learned from `events`, and from any that `model` had held out.
 
     Events that it already has count once. `metrics["update"]["before"]` is how `model` did on the
-    new ones, which also becomes `metrics["test"]`. `learning_rate` is by default a share of the
-    model's own, and the other keywords are those of `train`.
+    new ones, which also becomes `metrics["test"]`. `learning_rate` is by default the model's
+    own, and the other keywords are those of `train`.
     """
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
@@ -82,7 +81,7 @@ def update(
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
-    return Model(network, dataset.vocabularies, log, record, predictions)
+    return Model(network, dataset.vocabularies, log, record, predictions, dataset)
 
 
 def read_new(model: Model, events: Source, items: Source = None, users: Source = None) -> EventLog:
@@ -106,7 +105,7 @@ def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Mod
     held_out, unwatched = evaluated.part != TRAIN, replace(run, curves=Curves())
     network, _ = _learn(network, dataset, _recipe(model), held_out, 0, progress, unwatched)
     record = model.record.model_copy(update=_knowing_all(model.log))
-    return Model(network, dataset.vocabularies, model.log, record, model.test_predictions)
+    return Model(network, dataset.vocabularies, model.log, record, model.test_predictions, dataset)
 
 
 def _grow(model: Model, log: EventLog) -> tuple[Network, Dataset]:
@@ -132,7 +131,7 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
 
 def _recipe(model: Model, learning_rate: float | None = None) -> Settings:
     if learning_rate is None:
-        learning_rate = RATE_SHARE * model.settings.learning_rate
+        learning_rate = model.settings.learning_rate
     size = model.metrics["train"]["batch_size"]  # or a plan would fit it to these few events
     changes = {"epochs": PASSES, "batch_size": size, "learning_rate": learning_rate}
     return Settings.of(**model.settings.model_dump() | changes)
