@@ -3,3 +3,10 @@
 
 class InputError(ValueError):
     """A mistake in the user's data or options. The message names the cause and the fix."""
+
+
+def missing_extra(feature: str, extra: str) -> InputError:
+    return InputError(
+        f"{feature} needs packages that are not installed. In your clone of deep-time-stream, "
+        f'run: pip install ".[{extra}]"'
+    )

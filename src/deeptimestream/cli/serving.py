@@ -10,7 +10,7 @@ from deeptimestream.cli.models import ModelFolder
 from deeptimestream.cli.output import note
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.cli.settings import Device
-from deeptimestream.errors import InputError
+from deeptimestream.errors import missing_extra
 from deeptimestream.serving.limits import Limits
 
 
@@ -44,10 +44,8 @@ def serve(
 
     try:
         from deeptimestream.serving import server
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"Serving needs {error.name}. Run: pip install 'deep-time-stream[serve]'"
-        ) from None
+    except ModuleNotFoundError:
+        raise missing_extra("Serving", "serve") from None
 
     torch.set_num_threads(threads)
     limits = Limits(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deeptimestream.errors import InputError
+from deeptimestream.errors import missing_extra
 from deeptimestream.exporting.counts import snapshot
 from deeptimestream.exporting.graph import Graph
 from deeptimestream.exporting.inputs import describe_inputs
@@ -24,10 +24,8 @@ def export(model: Model | str | PathLike[str], out: str | PathLike[str]) -> dict
 
     The folder appears all at once, and only if the graph's scores are the model's.
     """
-    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
-        raise InputError(
-            f"Exporting needs {', '.join(missing)}. Run: pip install 'deep-time-stream[onnx]'"
-        )
+    if not all(map(find_spec, ["onnx", "onnxruntime", "onnxscript"])):
+        raise missing_extra("Exporting", "onnx")
     from deeptimestream.exporting.check import check
     from deeptimestream.exporting.convert import convert
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from deeptimestream.errors import InputError
+from deeptimestream.errors import missing_extra
 from deeptimestream.record import Epoch, curves_csv
 
 
@@ -12,9 +12,7 @@ def check_tensorboard() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise InputError(
-            "--tensorboard needs TensorBoard: pip install 'deep-time-stream[tensorboard]'."
-        ) from None
+        raise missing_extra("--tensorboard", "tensorboard") from None
     return SummaryWriter
 
 
