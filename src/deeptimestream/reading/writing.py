@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading.columns import as_text
+from deeptimestream.reading.sheet import BATCH_ROWS
 
 # An apostrophe keeps a spreadsheet from running a cell. Text that already looks guarded gets
 # one more, so that taking one off is always right.
@@ -41,17 +42,20 @@ def write_table(table: pa.Table, path: str | os.PathLike[str]) -> None:
 
 def _write_csv(table: pa.Table, path: Path, delimiter: str) -> None:
     header = _guard(pa.array(table.column_names, pa.string())).to_pylist()
-    columns = [
-        pa.chunked_array(map(_guard, column.chunks), pa.string()) if _is_text(column) else column
-        for column in table.columns
-    ]
-    with pa.output_stream(path) as file:
-        options = pyarrow.csv.WriteOptions(delimiter=delimiter)
-        pyarrow.csv.write_csv(pa.table(columns, header), file, options)
+    types = [pa.string() if _is_text(kind) else kind for kind in table.schema.types]
+    schema = pa.schema(zip(header, types, strict=True))
+    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+    with (
+        pa.output_stream(path) as file,
+        pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer,
+    ):
+        for batch in table.to_batches(BATCH_ROWS):  # the table may be a mapped file
+            columns = [_guard(each) if _is_text(each.type) else each for each in batch.columns]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
-def _is_text(column: pa.ChunkedArray) -> bool:
-    return not (pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type))
+def _is_text(kind: pa.DataType) -> bool:
+    return not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))
 
 
 def _guard(column: pa.Array) -> pa.Array:
