@@ -2,23 +2,15 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+
+from deeptimestream.evaluation.tables import NOT_CLICK_RATES, metrics_table
+from deeptimestream.record import Metrics
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def format_metrics(rows: Mapping[str, Mapping[str, Any]], labelled: bool) -> str:
-    columns = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
-    if labelled:
-        columns["calibration"] = "calibration"
-    width = max(map(len, rows))
-    lines = [" " * width + "".join(f"{title:>13}" for title in [*columns.values(), "rows"])]
-    for name, metrics in rows.items():
-        cells = ["n/a" if metrics[key] is None else f"{metrics[key]:.4f}" for key in columns]
-        cells.append(f"{metrics['rows']:,}")
-        lines.append(f"{name:<{width}}" + "".join(f"{cell:>13}" for cell in cells))
-    if not labelled:
-        lines.append("Negatives were sampled, so scores rank items but are not click rates.")
-    return "\n".join(lines)
+def format_metrics(parts: Mapping[str, Metrics], labelled: bool) -> str:
+    table = str(metrics_table(parts, labelled))
+    return table if labelled else f"{table}\n{NOT_CLICK_RATES}"

@@ -14,7 +14,9 @@ from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import Section
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
-from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells, number
+from deeptimestream.evaluation.tables import (
+    metrics_table,
+)
 from deeptimestream.network import Network
 from deeptimestream.record import Record
 from deeptimestream.scoring import score_rows
@@ -43,18 +45,14 @@ def model_report(
 
 
 def _results(record: Record, labelled: bool) -> Section:
-    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled, "rows"]
     parts = {"validation": record.metrics["valid"], "test": record.metrics["test"]}
-    rows = [
-        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, f"{of['rows']:,}"]
-        for part, of in parts.items()
-    ]
+    table = metrics_table(parts, labelled, marked="test")
     if "update" in record.metrics:
         text = (
             "This model has been updated. The test figures are from before it learned their rows. "
             "The validation figures and the learning curves are those of its first training."
         )
-        return Section("Results", text, Table(header, rows, marked="test"))
+        return Section("Results", text, table)
     train = record.metrics["train"]
     text = (
         f"Epoch {record.best_epoch} of {train['epochs']} was chosen on validation. Training took "
@@ -62,7 +60,7 @@ def _results(record: Record, labelled: bool) -> Section:
     )
     if record.held_out_from is None:
         text += " The test figures are from before the model went on to learn the test part."
-    return Section("Results", text, Table(header, rows, marked="test"))
+    return Section("Results", text, table)
 
 
 def _frozen(name: str, network: Network, dataset: Dataset, record: Record) -> Section:

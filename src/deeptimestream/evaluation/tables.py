@@ -1,5 +1,6 @@
 """Figures as text, for the terminal and for the report alike."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from deeptimestream.record import Metrics
@@ -28,3 +29,13 @@ def number(value: float | None, spec: str = ".4f", unit: str = "") -> str:
 
 def metric_cells(metrics: Metrics) -> list[str]:
     return [number(metrics.get(key)) for key in METRIC_NAMES]
+
+
+def metrics_table(parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None) -> Table:
+    """A row for each part. Calibration means something on impressions only."""
+    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled, "rows"]
+    rows = [
+        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, f"{of['rows']:,}"]
+        for part, of in parts.items()
+    ]
+    return Table(header, rows, marked)
