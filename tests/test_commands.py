@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -14,7 +16,7 @@ import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-from tiny import T0, world
+from tiny import T0, random_model, world
 
 import deeptimestream as dts
 from deeptimestream.cli import main
@@ -96,6 +98,34 @@ def test_train_writes_the_model_folder_and_nothing_else(first_run):
     assert sorted(path.name for path in Path().iterdir()) == ["events.csv", "model", "rows.csv"]
 
 
+def test_the_dates_of_the_split_are_shown_where_they_apply(first_run):
+    split = json.loads(succeed("inspect events.csv --json").out)["split"]
+    valid_from, test_from = (datetime.fromisoformat(split[f"{p}_from"]) for p in ("valid", "test"))
+    record = dts.load("model").record
+    assert record.learned_until < valid_from.timestamp() * SECOND < record.held_out_from
+    assert record.held_out_from == test_from.timestamp() * SECOND
+    assert f"test from {test_from:%Y-%m-%d %H:%M}" in first_run[1].err
+    assert "test from" not in succeed(f"{TRAIN} --out other --split last").err
+
+
+def test_the_demo_replaces_its_own_files_and_no_others(monkeypatch):
+    small = partial(dts.simulate, users=30, items=40, events=600)
+    monkeypatch.setattr("deeptimestream.data.simulator.simulate", small)
+    write("simulated_events.csv", "mine")
+    before = contents(".")
+    assert_refused("demo --out .", "simulated_events.csv")
+    assert contents(".") == before
+    Path("simulated_events.csv").unlink()
+    assert_refused("demo --out .", MARKER)
+
+    assert "Time adds" in succeed("demo").out
+    results = json.loads(succeed("demo --json").out)
+    again = json.loads(succeed("evaluate demo/model demo/simulated_events.csv --json").out)
+    assert again == pytest.approx(results["DIN + time stream"])
+    succeed(f"{TRAIN} --out demo/model")
+    assert_refused("demo", MARKER)
+
+
 def test_evaluate_repeats_the_test_metrics(first_run):
     expected = json.loads(first_run[1].out)["test"]
     assert json.loads(succeed("evaluate model events.csv --json").out) == pytest.approx(expected)
@@ -130,6 +160,12 @@ def test_rank_prints_the_best_items():
     stranger = succeed("rank model --user nobody")
     assert len(stranger.out.splitlines()) == 10
     assert "newcomer" in stranger.err
+
+
+def test_context_is_named_in_any_letter_case_and_spacing():
+    model = random_model(world(rich=True).log)
+    ranking = model.rank("u1", context={"device": "tv"})
+    assert model.rank("u1", context={" Device": "tv"}) == ranking != model.rank("u1")
 
 
 def test_options_win_over_the_config_file():
@@ -190,6 +226,7 @@ def test_a_bad_log_is_refused_and_the_old_model_stays_whole(lines, cause):
         (f"{TRAIN} --out .", "not ours to replace"),
         (f"{TRAIN} --out model/log", "not ours to replace"),
         (f"{TRAIN} --out events.csv/model", "Cannot write"),
+        ("demo --out events.csv", "Cannot write"),
         ("evaluate absent events.csv", "not a model folder"),
         ("evaluate model absent.csv", "absent.csv"),
         ("predict model absent.csv --out out.csv", "absent.csv"),

@@ -84,7 +84,7 @@ def reading(folder: Path, marker: str, newest: int, kind: str, fix: str) -> Iter
 
 def checksums(folder: Path) -> dict[str, int]:
     files = sorted(filter(Path.is_file, folder.rglob("*")))
-    return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+    return {file.relative_to(folder).as_posix(): checksum_of(file) for file in files}
 
 
 def verify(folder: Path, expected: dict[str, int]) -> None:
@@ -92,11 +92,11 @@ def verify(folder: Path, expected: dict[str, int]) -> None:
     for name, checksum in expected.items():
         if name not in present:
             raise ValueError(f"{name} is missing")
-        if _checksum(folder / name) != checksum:
+        if checksum_of(folder / name) != checksum:
             raise ValueError(f"{name} is not as it was saved")
 
 
-def _checksum(file: Path) -> int:
+def checksum_of(file: Path) -> int:
     checksum = 0
     with file.open("rb") as handle:
         while block := handle.read(1 << 20):

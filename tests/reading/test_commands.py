@@ -36,6 +36,7 @@ def test_the_description_counts_what_is_there():
     found = describe(log)
     assert (found.events, found.users, found.items, found.click_rate) == (5, 2, 2, 0.6)
     assert (found.start.timestamp(), found.end.timestamp()) == (T0, T0 + 120)
+    assert found.split.test_from.timestamp() == T0 + 120
     assert found.details.model_dump() == {
         "resolution": "minute",
         "ties": 2,
@@ -55,7 +56,7 @@ def test_inspect_takes_the_reading_options(write):
 
 
 def test_the_options_load_no_heavy_library():
-    code = "import sys, deeptimestream.cli.reading; print(*sys.modules)"
+    code = "import sys, deeptimestream.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"duckdb", "pyarrow", "numpy", "torch"} & set(loaded)
 

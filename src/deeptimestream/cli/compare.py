@@ -8,8 +8,9 @@ import typer
 from typer.core import TyperCommand
 
 from deeptimestream.cli.output import note
-from deeptimestream.cli.reading import JsonFlag, Reader, format_lines, reads_events
+from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.settings import Device, takes_settings
+from deeptimestream.evaluation.tables import NOT_CLICK_RATES
 from deeptimestream.settings import Base, Dynamics
 
 _CHOICES = {"--bases": get_args(Base), "--dynamics": get_args(Dynamics)}
@@ -58,8 +59,6 @@ def compare(
     from deeptimestream.disk import scratch
     from deeptimestream.evaluation.comparison import KEY
     from deeptimestream.evaluation.page import REPORT
-    from deeptimestream.evaluation.tables import NOT_CLICK_RATES
-    from deeptimestream.reading import describe
     from deeptimestream.training.compare import BASES, DYNAMICS, compare, plan_runs
     from deeptimestream.training.compare_folder import RESULTS, ComparisonFolder
 
@@ -70,7 +69,7 @@ def compare(
     ComparisonFolder(out, plan_runs(bases, dynamics, seeds, settings)[0])
     with scratch(out, read.options.get("memory_limit")) as folder:
         log = read(folder=folder)
-        note(format_lines(describe(log, short=True).lines()))
+        note_understood(log, settings)
         found = compare(
             log, out, bases=bases, dynamics=dynamics, seeds=seeds, device=device, **settings
         )

@@ -1,49 +1,66 @@
 """`dts demo`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from deeptimestream.cli.output import format_metrics, note
+from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.errors import InputError
+from deeptimestream.folders import check_replaceable, checksum_of
 from deeptimestream.units import HOUR, format_time
 
-_LOG = "simulated_events.csv"
-_USER = 0
+_LOG, _MODEL = "simulated_events.csv", "model"
+_RECEIPT = ".dts-demo"  # by which a later demo tells its own files from the user's
 
 
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("demo"),
+    as_json: JsonFlag = False,
 ) -> None:
     """Simulate a log, train on it with and without time, and rank for one user by day and night."""
     from deeptimestream.data.simulator import END, simulate
     from deeptimestream.evaluation.metrics import rela_impr
+    from deeptimestream.model_folder import MARKER
     from deeptimestream.reading import read_events, write_table
     from deeptimestream.training.train import train
 
-    if out.is_file():
-        raise InputError(f"{out} is a file. Give --out a folder.")
-    out.mkdir(parents=True, exist_ok=True)
-    simulation = simulate(drift=0, trends=0.3)
-    write_table(simulation.table(), out / _LOG)
-    log = read_events(out / _LOG)
+    files, receipt = [out / _LOG, out / _MODEL / MARKER], out / _RECEIPT
+    check_replaceable(out / _MODEL, MARKER)
+    _check_ours(files, receipt)
+    events = simulate(drift=0, trends=0.3).table()
+    log = read_events(events)
     note(f"Simulated {len(log):,} clicks. Each user has one topic by day and another by night.")
     note("Training DIN alone")
     base = train(log, dynamics="none", epochs=4)
     note("Training DIN with the time stream")
     model = train(log, epochs=4)
-    model.save(out / "model")
+    model.save(out / _MODEL)
+    write_table(events, out / _LOG)
+    receipt.write_text(" ".join(str(checksum_of(file)) for file in files))
 
-    user = log.user_ids[_USER].as_py()
-    topic = dict(
-        zip(log.item_ids.to_pylist(), log.item_attributes["category"].to_pylist(), strict=True)
-    )
-    for time in (END + 9 * HOUR, END + 21 * HOUR):
-        best = model.rank(user, at=time / 1e6, top=4)
-        print(f"{user} at {format_time(time)}:", ", ".join(f"{i} ({topic[i]})" for i, _ in best))
     results = {"DIN": base.metrics["test"], "DIN + time stream": model.metrics["test"]}
-    print(f"\n{format_metrics(results, labelled=False)}")
-    gain = rela_impr(model.metrics["test"]["gauc"], base.metrics["test"]["gauc"])
-    print(f"\nTime adds {gain:+.1f}% GAUC over the base model on this simulated log.")
-    note(f"The report is {out / 'model' / 'report.html'}")
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        user, categories = log.user_ids[0].as_py(), log.item_attributes["category"].to_pylist()
+        topic = dict(zip(log.item_ids.to_pylist(), categories, strict=True))
+        for time in (END + 9 * HOUR, END + 21 * HOUR):
+            best = (f"{item} ({topic[item]})" for item, _ in model.rank(user, time / 1e6, top=4))
+            print(f"{user} at {format_time(time)}:", ", ".join(best))
+        print(f"\n{format_metrics(results, labelled=False)}")
+        gain = rela_impr(model.metrics["test"]["gauc"], base.metrics["test"]["gauc"])
+        print(f"\nTime adds {gain:+.1f}% GAUC over the base model on this simulated log.")
+    note(f"The report is {out / _MODEL / 'report.html'}")
+
+
+def _check_ours(files: list[Path], receipt: Path) -> None:
+    written = receipt.read_text().split() if receipt.is_file() else []
+    for file in files:
+        if file.exists() and str(checksum_of(file)) not in written:
+            raise InputError(
+                f"{file} is not as a demo left it, so it is not ours to replace. "
+                "Give --out another folder."
+            )

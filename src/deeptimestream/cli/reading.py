@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from deeptimestream.cli.output import note
+from deeptimestream.settings import Settings
+
 if TYPE_CHECKING:
     from deeptimestream.data.log import EventLog
 
@@ -95,9 +98,17 @@ def reads_events(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def format_lines(lines: Iterable[tuple[str, str]]) -> str:
+def _format_lines(lines: Iterable[tuple[str, str]]) -> str:
     """Headings and their texts, in two columns."""
     return "\n".join(f"{heading:<18} {text}" for heading, text in lines)
+
+
+def note_understood(log: "EventLog", settings: dict[str, Any]) -> None:
+    """The short form of `dts inspect`, for a run with these settings."""
+    from deeptimestream.reading import describe
+
+    by_time = Settings.of(**settings).has_test_period
+    note(_format_lines(describe(log, short=True, split=by_time).lines()))
 
 
 @reads_events
@@ -106,7 +117,7 @@ def inspect(read: Reader, as_json: JsonFlag = False) -> None:
     from deeptimestream.reading import describe
 
     description = describe(read(), memory_limit=read.options.get("memory_limit"))
-    print(description.model_dump_json(indent=2) if as_json else format_lines(description.lines()))
+    print(description.model_dump_json(indent=2) if as_json else _format_lines(description.lines()))
 
 
 def datasets(

@@ -9,7 +9,7 @@ import typer
 
 from deeptimestream.cli.models import ModelFolder, SideTable
 from deeptimestream.cli.output import format_metrics, note
-from deeptimestream.cli.reading import JsonFlag, Reader, format_lines, reads_events
+from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_beside
 from deeptimestream.cli.settings import Device, takes_settings
 from deeptimestream.folders import check_replaceable
@@ -28,13 +28,12 @@ def prepare(
     """Read and sort a large log once. `train` and `compare` take the folder in its place."""
     from deeptimestream.data.prepared import MARKER
     from deeptimestream.disk import scratch
-    from deeptimestream.reading import describe
     from deeptimestream.training.prepare import prepare
 
     check_replaceable(out, MARKER)
     with scratch(out, read.options.get("memory_limit")) as folder:
         log = read(folder=folder)
-        note(format_lines(describe(log, short=True).lines()))
+        note_understood(log, {})
         prepare(log, out)
     if as_json:
         print(json.dumps({"events": len(log), "out": str(out)}))
@@ -60,7 +59,6 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on a log, and test it on the newest events."""
-    from deeptimestream.reading import describe
     from deeptimestream.training.train import train
 
     with working_beside(out, resume, read.options.get("memory_limit")) as site:
@@ -68,7 +66,7 @@ def train(
         log = read(folder=site.scratch)
         reading_seconds = time.perf_counter() - started
         if site.leads:
-            note(format_lines(describe(log, short=True).lines()))
+            note_understood(log, settings)
         model = train(
             log,
             init_from=init_from,
@@ -96,7 +94,7 @@ def update(
     items: SideTable = None,
     users: SideTable = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="Adam's; by default, 0.3 of the model's own.")
+        float | None, typer.Option(help="Adam's; by default, the model's own.")
     ] = None,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,

@@ -9,12 +9,15 @@ from pydantic import BaseModel
 
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.schema import Kind, Schema
+from deeptimestream.data.splits import time_cuts
+from deeptimestream.disk import keeper_for
 from deeptimestream.reading.sheet import BATCH_ROWS
 from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import workspace
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
 
 _STEPS = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
+_MOMENT = "%Y-%m-%d %H:%M"
 _DISTINCT = "SELECT count(*) FROM (SELECT DISTINCT * FROM events)"
 
 
@@ -34,6 +37,13 @@ class Details(BaseModel):
     histories: Histories
 
 
+class Split(BaseModel):
+    """Under `--split time`."""
+
+    valid_from: datetime
+    test_from: datetime
+
+
 class Description(BaseModel):
     events: int
     users: int  # with events
@@ -42,6 +52,7 @@ class Description(BaseModel):
     click_rate: float | None  # None in a log of clicks alone
     start: datetime
     end: datetime
+    split: Split | None
     understood: Schema
     details: Details | None  # None in the short form
 
@@ -59,7 +70,10 @@ class Description(BaseModel):
             yield "Clicks", f"{self.clicks:,} ({self.click_rate:.1%}){rule}"
         if schema.keep_if:
             yield "Left out", f"{schema.filtered_rows:,} rows that fail {schema.keep_if}"
-        yield "Span", f"{self.start:%Y-%m-%d %H:%M} to {self.end:%Y-%m-%d %H:%M} {schema.timezone}"
+        yield "Span", f"{self.start:{_MOMENT}} to {self.end:{_MOMENT}} {schema.timezone}"
+        if split := self.split:
+            valid, test = split.valid_from, split.test_from
+            yield "Split by time", f"validation from {valid:{_MOMENT}}, test from {test:{_MOMENT}}"
         yield "Dates", schema.date_order
         yield "Columns", ", ".join(f"{role} = {name}" for role, name in schema.columns.items())
         yield "Context", _by_kind(schema.context)
@@ -76,7 +90,9 @@ class Description(BaseModel):
             yield "Clicks a user", f"{typical}, 90% up to {lengths.p90:g}, most {lengths.max:,}"
 
 
-def describe(log: EventLog, *, short: bool = False, memory_limit: str | None = None) -> Description:
+def describe(
+    log: EventLog, *, short: bool = False, split: bool = True, memory_limit: str | None = None
+) -> Description:
     """The short form leaves out the details, which have to group the whole log."""
     clicks = len(log) if log.label is None else int(np.count_nonzero(log.label))
     active = _present(log.user, len(log.user_ids))
@@ -88,9 +104,15 @@ def describe(log: EventLog, *, short: bool = False, memory_limit: str | None = N
         click_rate=None if log.label is None else clicks / len(log),
         start=_datetime(log.time.min(), log.schema),
         end=_datetime(log.time.max(), log.schema),
+        split=_split(log) if split else None,
         understood=log.schema,
         details=None if short else _details(log, active, memory_limit),
     )
+
+
+def _split(log: EventLog) -> Split:
+    valid, test = (_datetime(cut, log.schema) for cut in time_cuts(log.time, keeper_for(len(log))))
+    return Split(valid_from=valid, test_from=test)
 
 
 def _details(log: EventLog, active: np.ndarray, memory_limit: str | None) -> Details:
