@@ -248,6 +248,11 @@ def test_an_unknown_key_in_the_config_file_is_refused(key):
     assert_refused(f"{TRAIN} --out other --config run.toml", repr(key))
 
 
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setattr("deeptimestream.exporting.folder.find_spec", lambda _: None)
+    assert_refused("export model --out exported", 'pip install ".[onnx]"')
+
+
 def test_a_full_disk_leaves_the_old_model_whole(monkeypatch):
     before = contents("model")
     monkeypatch.setattr(

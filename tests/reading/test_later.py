@@ -83,13 +83,24 @@ def test_only_formulas_are_guarded(tmp_path):
     assert cells == ["'=id", *(f"'{each}" for each in IDS[:6]), *IDS[6:]]
 
 
+@pytest.mark.parametrize("rows", [0, len(IDS)])
+def test_a_csv_file_is_the_same_in_any_number_of_batches(rows, tmp_path, monkeypatch):
+    table = pa.table({"id": IDS, "place": range(len(IDS))})[:rows]
+    write_table(table, tmp_path / "whole.csv")
+    monkeypatch.setattr("deeptimestream.reading.writing.BATCH_ROWS", 2)
+    write_table(table, tmp_path / "batched.csv")
+    text = (tmp_path / "batched.csv").read_text()
+    assert text == (tmp_path / "whole.csv").read_text()
+    assert len(text.splitlines()) == 1 + rows
+
+
 def test_a_failed_write_leaves_the_old_file(write, tmp_path, monkeypatch):
-    def full_disk(table, file, options):
+    def full_disk(file, schema, write_options):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
     path = write("old")
-    monkeypatch.setattr("pyarrow.csv.write_csv", full_disk)
+    monkeypatch.setattr("pyarrow.csv.CSVWriter", full_disk)
     with pytest.raises(InputError, match="No space left"):
         write_table(pa.table(events()), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
