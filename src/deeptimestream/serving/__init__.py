@@ -1,1 +1,1 @@
-"""A model in production: live events, HTTP, and export."""
+"""A model in production: live events and HTTP."""
