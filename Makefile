@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test speed gpu
 
 demo: .venv/.installed
 	$(BIN)/dts demo
@@ -12,6 +12,14 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/pytest
+
+speed: .venv/.installed-peers
+	$(BIN)/python benchmarks/speed.py
+
+gpu: .venv/.installed-peers
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python benchmarks/speed.py --device cuda --jobs short long
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one with PYTHON=python3.11.")'
@@ -24,3 +32,7 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.installed
+
+.venv/.installed-peers: benchmarks/requirements.txt .venv/.installed-dev
+	$(INSTALL) --no-deps --requirement benchmarks/requirements.txt
+	touch $@

@@ -72,7 +72,7 @@ def one_request(dataset: Dataset) -> Rows:
 
 
 def ours(dataset: Dataset, base: str, job: str, options: argparse.Namespace) -> float:
-    settings = dataset.settings.model_copy(update={"base": base, "dynamics": options.dynamics})
+    settings = Settings(base=base, dynamics=options.dynamics, batch_size=options.batch_size)
     plan = Plan(dataset, settings, dataset.events(TRAIN), options.device)
     network = new_network(dataset, settings, plan.span).to(options.device)
     if job == "request":
@@ -157,6 +157,7 @@ def main() -> None:
         "--libraries", nargs="+", choices=["ours", *PEERS], default=["ours", *PEERS]
     )
     parser.add_argument("--dynamics", default=Settings().dynamics)
+    parser.add_argument("--batch-size", type=int, help="ours, in place of the default")
     parser.add_argument("--device", choices=PEER_BATCH_SIZES, default="cpu")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of real logs")
