@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from deeptimestream.counters.modes import PERIODS, RHYTHM_MEMORY, TIME_SCALES
 from deeptimestream.data.feed import PULSE, USER_GRACE
+from deeptimestream.kernels.modes import PERIODS, RHYTHM_MEMORY, TIME_SCALES
 from deeptimestream.nn.stream.trajectory import DECODER_SCALE
 
 MINUTE = 60_000_000

@@ -7,7 +7,7 @@ from oracle import count_features
 from deeptimestream.arrays import stable_order
 from deeptimestream.counters.counter import NEVER, NO_SUBKEY, STRIDE, Counter, Groups, Reading
 from deeptimestream.counters.features import FEATURES, write_features
-from deeptimestream.counters.modes import TIME_SCALES
+from deeptimestream.kernels.modes import TIME_SCALES
 from deeptimestream.units import DAY, MINUTE, SECOND, YEAR
 
 T0 = 57 * YEAR

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deeptimestream.arrays import Array, Keep, changes, frozen, in_memory
-from deeptimestream.counters.modes import MODES, RATE, decay, wave
+from deeptimestream.kernels.modes import MODES, RATE, decay, wave
 from deeptimestream.kernels.search import bisect, bisect_each
 from deeptimestream.kernels.simd import (
     Lanes,

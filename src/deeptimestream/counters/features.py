@@ -4,7 +4,7 @@ import numpy as np
 
 from deeptimestream.arrays import Array, frozen
 from deeptimestream.counters.counter import NEVER, Reading
-from deeptimestream.counters.modes import DECAYS, MODES, PERIODS, RHYTHM_MEMORY, TIME_SCALES, wave
+from deeptimestream.kernels.modes import DECAYS, MODES, PERIODS, RHYTHM_MEMORY, TIME_SCALES, wave
 from deeptimestream.kernels.simd import kernel, load, log, store
 from deeptimestream.units import MINUTE
 

@@ -13,12 +13,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NO_SUBKEY, Reading
 from deeptimestream.counters.features import FEATURES, write_features
-from deeptimestream.counters.modes import DECAYS, TIME_SCALES
 from deeptimestream.data.batches import Rows
 from deeptimestream.data.dataset import Dataset, Samples
 from deeptimestream.data.splits import TRAIN, VALID
 from deeptimestream.evaluation.metrics import auc, gauc
 from deeptimestream.evaluation.slices import sample_rows
+from deeptimestream.kernels.modes import DECAYS, TIME_SCALES
 from deeptimestream.kernels.simd import EXP_LIMIT
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
 

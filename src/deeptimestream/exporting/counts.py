@@ -13,8 +13,8 @@ from torch import Tensor
 from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER, NO_SUBKEY, Reading
 from deeptimestream.counters.features import RHYTHM_MASS, SCALE
-from deeptimestream.counters.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
 from deeptimestream.data.feed import SILENCES, Feed
+from deeptimestream.kernels.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
 from deeptimestream.units import DAY, MINUTE, WEEK
 
 STATE = MODES + 3

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from deeptimestream.arrays import Array
-from deeptimestream.counters.modes import MODES, decay, wave
 from deeptimestream.kernels.buffers import floats
 from deeptimestream.kernels.launch import array, run, split_windows
 from deeptimestream.kernels.matmul import multiply
+from deeptimestream.kernels.modes import MODES, decay, wave
 from deeptimestream.kernels.simd import kernel, load, store, total
 
 _COST = 2000  # of a pair, in multiply-adds

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from deeptimestream.arrays import Array, digest
 from deeptimestream.counters.counter import Counter, Groups
-from deeptimestream.counters.modes import RATE
 from deeptimestream.data.timelines import Segment, Timelines
 from deeptimestream.data.vocabulary import plain
+from deeptimestream.kernels.modes import RATE
 from deeptimestream.model import Model
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.registry import Registry

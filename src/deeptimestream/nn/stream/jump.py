@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.counters.modes import MODES
+from deeptimestream.kernels.modes import MODES
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.perceptron import Perceptron

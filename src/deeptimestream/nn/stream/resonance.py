@@ -1,6 +1,6 @@
 """The state of `jump`, in closed form.
 
-Each mode of `counters.modes` holds a vector. A click adds its embedding to all of them, and between
+Each mode of `kernels.modes` holds a vector. A click adds its embedding to all of them, and between
 clicks they decay and rotate, so the state is a weighted sum of the history.
 """
 
@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.counters.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
 from deeptimestream.kernels.launch import fusable
+from deeptimestream.kernels.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
 from deeptimestream.kernels.resonance import fused_resonance
 from deeptimestream.kernels.simd import EXP_LIMIT
 from deeptimestream.nn.inputs import Inputs
