@@ -20,7 +20,6 @@ from deeptimestream.data.batches import Rows
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.splits import TEST, VALID
 from deeptimestream.evaluation.references import RECENT_MODES, Reference, popularity
-from deeptimestream.evaluation.staleness import has_test_period
 from deeptimestream.evaluation.tables import Table
 from deeptimestream.scoring import score_rows
 

@@ -10,17 +10,18 @@ from deeptimestream.data.vocabulary import Bags
 from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
 
-BATCH = 4096
+BATCH = 8192
+MOST_PAIRS = 1_000_000  # of a row and an event, which bound memory
 
 
 @torch.inference_mode()
 def score_rows(network: Network, feed: Feed, rows: Rows) -> Array:
     """Rows are cheapest sorted by user and time, since neighbours then share their history."""
-    size = len(rows.user)
-    if size <= BATCH:
+    size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.settings.max_history)
+    if size <= most:
         logits = [network(assemble(feed, rows)).logits] if size else [torch.empty(0)]
     else:
-        chunks = (np.arange(low, min(low + BATCH, size)) for low in range(0, size, BATCH))
+        chunks = (np.arange(low, min(low + most, size)) for low in range(0, size, most))
         batches = prefetch(lambda chunk: assemble(feed, rows.take(chunk)), chunks, network.device)
         logits = [network(batch).logits for batch in batches]
     return torch.cat(logits).cpu().double().sigmoid().numpy()

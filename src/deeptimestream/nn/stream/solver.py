@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from deeptimestream.kernels.launch import fusable
+from deeptimestream.kernels.pooling import FusedPool
+
 Field = Callable[[Tensor, Tensor], Tensor]  # f(z [P, D], t []) -> dz/dt [P, D]
 
 STEPS = 8
@@ -34,13 +37,16 @@ def solve(
     cell = position.long().clamp(0, steps - 1)
     along = (position - cell).to(knots.dtype).unsqueeze(1)
 
-    # `embedding` is a gather whose backward pass adds in a fixed order, so runs reproduce.
-    first = 2 * (profile * (steps + 1) + cell).unsqueeze(1)
-    ends = embedding(first + torch.arange(4, device=first.device), knots.flatten(0, 2))
+    table, first = knots.flatten(0, 2), 2 * (profile * (steps + 1) + cell)
     left = 1 - along
     blend = along * along * (3 - 2 * along)
     bulge = step * along * left
     weights = torch.stack([1 - blend, bulge * left, blend, -bulge * along], dim=2)  # [N, 1, 4]
+    if fusable(table):  # the four rows around each time are a window
+        four, offset = torch.full_like(first, 4), 4 * torch.arange(len(first))
+        return FusedPool.apply(table, weights.flatten(), first, four, offset)
+    # `embedding` is a gather whose backward pass adds in a fixed order, so runs reproduce.
+    ends = embedding(first.unsqueeze(1) + torch.arange(4, device=first.device), table)
     return torch.bmm(weights, ends).squeeze(1)
 
 
