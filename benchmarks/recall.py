@@ -57,7 +57,7 @@ def main() -> None:
     options = parser.parse_args()
 
     named, top = LOGS[options.log], options.top
-    if not has_test_period(dts.Settings.of(**named.protocol)):
+    if not dts.Settings.of(**named.protocol).has_test_period:
         parser.error(f"{options.log} has no test period: choose a log that is split by time")
     if options.model:
         model = dts.load(options.model, options.device)
