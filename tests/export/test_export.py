@@ -167,5 +167,5 @@ def test_someone_elses_folder_is_left_alone(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(dts.InputError, match=r"needs onnxscript.*deep-time-stream\[onnx\]"):
+    with pytest.raises(dts.InputError, match=r'needs packages.*pip install "\.\[onnx\]"'):
         dts.export(trained(False), tmp_path / "out")

@@ -14,6 +14,7 @@ from deeptimestream.evaluation.interests import Interests
 from deeptimestream.evaluation.metrics import calibration_curve, deciding_metric
 from deeptimestream.evaluation.slices import accuracy, slices
 from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, Table, metric_cells
+from deeptimestream.reading import describe
 from deeptimestream.record import Epoch, Metrics
 from deeptimestream.units import DAY, format_time
 
@@ -44,13 +45,14 @@ def render(
     )
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     log = dataset.log
+    counted = describe(log, short=True)
     return environment.from_string(source).render(
         title=title,
         summary=summary,
         facts={
             "clicks" if log.label is None else "impressions": f"{len(log):,}",
-            "users": f"{len(log.user_ids):,}",
-            "items": f"{len(log.item_ids):,}",
+            "users": f"{counted.users:,}",
+            "items": f"{counted.items:,}",
             "first event": format_time(log.time.min())[:10],
             "last event": format_time(log.time.max())[:10],
         },

@@ -23,6 +23,7 @@ from deeptimestream.training.plan import Plan
 from deeptimestream.training.state import Position, State
 from deeptimestream.training.team import Team
 
+FORMAT = 1
 _PAUSE = 50  # times as long as a checkpoint took, before the next: they cost 2% of the time
 _SHORTEST_PAUSE = 2.0  # seconds
 _DRAFT = ".draft"
@@ -87,6 +88,7 @@ class Checkpoints:
         started, path = time.monotonic(), self._own[-1]
         draft = self.folder / _DRAFT / path.name
         notes = {
+            "format": str(FORMAT),
             "identity": json.dumps(self._identity),
             "position": state.position.model_dump_json(),
         }
@@ -106,6 +108,8 @@ class Checkpoints:
         try:
             with safe_open(path, "pt") as file:
                 notes = file.metadata()
+            if int(notes["format"]) > FORMAT:
+                raise ValueError("a newer format")
             difference = self._identity.difference(Identity(*json.loads(notes["identity"])))
             if not difference:
                 state.position = Position.model_validate_json(notes["position"])
