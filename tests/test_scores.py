@@ -151,7 +151,7 @@ def test_codes_above_2_to_the_24_stay_distinct():
     found = embed([embeddings], [(torch.arange(3), torch.from_numpy(codes), torch.ones(2))])
     assert found.flatten().tolist() == [1, 2]
     reading, later = Reading.empty(2), np.array([9, 9])
-    Counter(Groups(codes), np.array([5, 7])).read(codes, codes, later, later, reading)
+    Counter(Groups.of(codes), np.array([5, 7])).read(codes, codes, later, later, reading)
     assert reading.last.tolist() == [5, 7]
 
 

@@ -1,5 +1,6 @@
 """Tiny logs as plain Python, and models with random weights to score them."""
 
+import mmap
 import random
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -134,3 +135,9 @@ def clubs():
         item, time = 4 * rng.randrange(30) + user % 4, T0 + rng.randrange(10**6) * SECOND
         rows.append(event(f"u{user}", f"i{item}", time, category=f"c{item % 4}"))
     return dts.read_events(table(rows))
+
+
+def is_mapped(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)

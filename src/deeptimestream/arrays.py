@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 
@@ -14,12 +15,15 @@ Array = NDArray[Any]
 class Keep:
     """Makes and holds columns as long as a log: here in memory, or `OnDisk` a block at a time."""
 
-    def __call__(self, array: Array) -> Array:
-        return array
-
     def blocks(self, size: int) -> list[slice]:
         """At least one, so that a column with no rows still gets its type."""
         return [slice(0, size)]
+
+    def blocks_of_groups(self, key: Array) -> list[slice]:
+        """`blocks` of a sorted column, moved so that equal keys stay together."""
+        starts = [block.start for block in self.blocks(len(key))[1:]]
+        cuts = sorted({0, *np.searchsorted(key, key[starts]).tolist()})
+        return [slice(*ends) for ends in pairwise([*cuts, len(key)])]
 
     def join(self, blocks: Iterable[Sequence[Array]]) -> list[Array]:
         """Whole columns, from a piece of each in every block."""
@@ -30,6 +34,19 @@ class Keep:
 
     def order(self, *keys: Array) -> Array:
         return stable_order(*keys)
+
+    def zeros(self, rows: int, dtype: DTypeLike, *width: int) -> Array:
+        """A column to be written in any order."""
+        sizes = (block.stop - block.start for block in self.blocks(rows))
+        return self.join([np.zeros((size, *width), dtype)] for size in sizes)[0]
+
+    def indexed(self, name: str, build: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        """`build()`, unless the log's `Index` has these columns already."""
+        return build()
+
+    def under(self, name: str) -> "Keep":
+        """The same, with `name` put before the names that `indexed` is given."""
+        return self
 
     def map(self, function: Callable[..., Array], *columns: Array) -> Array:
         """`function(*columns)`, for a function that treats each row on its own."""

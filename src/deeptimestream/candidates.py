@@ -13,17 +13,15 @@ from deeptimestream.errors import InputError
 from deeptimestream.model import Model
 from deeptimestream.reading import read_candidates
 from deeptimestream.reading.names import known_keys
-from deeptimestream.reading.sources import open_sheets
+from deeptimestream.reading.sources import bytes_in, open_sheets
 
 WHOLE_UP_TO = 16 << 20  # bytes
 
 
 def scored_rows(model: Model, candidates: Path) -> pa.Table:
     """The rows as they were given, with a `score`. Those of a large file are in a mapped file."""
-    files = filter(Path.is_file, [candidates, *candidates.rglob("*")])
-    large = sum(file.stat().st_size for file in files) > WHOLE_UP_TO
     blocks = (_with_scores(model, *block) for block in _blocks(candidates, model.schema))
-    if not large or (first := next(blocks, None)) is None:
+    if bytes_in(candidates) <= WHOLE_UP_TO or (first := next(blocks, None)) is None:
         return _with_scores(model, *read_candidates(candidates, model.schema))
 
     def batches() -> Iterator[pa.RecordBatch]:

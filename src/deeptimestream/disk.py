@@ -1,9 +1,8 @@
 """Columns in mapped files and sorts on disk, for logs that memory cannot hold."""
 
-import mmap
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -13,8 +12,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array, Keep, digest, in_memory, stable_order
+from deeptimestream.arrays import Array, Keep, in_memory, stable_order
 from deeptimestream.errors import InputError
+from deeptimestream.index import Index
 
 LARGE = 5_000_000  # events
 BLOCK = 1 << 20  # rows worked on at a time
@@ -27,11 +27,8 @@ class OnDisk(Keep):
 
     folder: Path | None = None
     memory_limit: int | None = None  # bytes for one sort; by default, 40% of the machine's
-    orders: Path | None = None  # sorts that were done before, each named by a digest of its keys
-    saves_orders: bool = False
-
-    def __call__(self, array: Array) -> Array:
-        return array if _is_mapped(array) else self.copy(array)
+    index: Index | None = None
+    prefix: str = ""
 
     def blocks(self, size: int) -> list[slice]:
         return [slice(low, min(low + BLOCK, size)) for low in range(0, max(size, 1), BLOCK)]
@@ -60,15 +57,15 @@ class OnDisk(Keep):
             return pa.ipc.open_stream(pa.py_buffer(np.memmap(file, mode="r"))).read_all()
 
     def order(self, *keys: Array) -> Array:
-        saved = self.orders and self.orders / f"{digest(*keys)}.npy"
-        if saved and saved.is_file():
-            return np.asarray(np.load(saved, mmap_mode="r"))
-        limit = self.memory_limit or _bytes_in(None) // 2
+        limit = self.memory_limit or parse_size(None) // 2
         fits = len(keys[0]) * _SORT_BYTES <= limit
-        order = self(stable_order(*keys)) if fits else self._order_on_disk(keys, limit)
-        if saved and self.saves_orders:
-            np.save(saved, order)
-        return order
+        return self.copy(stable_order(*keys)) if fits else self._order_on_disk(keys, limit)
+
+    def indexed(self, name: str, build: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        return build() if self.index is None else self.index.get(self.prefix + name, build)
+
+    def under(self, name: str) -> "OnDisk":
+        return replace(self, prefix=f"{self.prefix}{name}/")
 
     def _order_on_disk(self, keys: Sequence[Array], limit: int) -> Array:
         size, names = len(keys[0]), [*(f"key{n}" for n in range(len(keys))), "position"]
@@ -96,11 +93,11 @@ def on_disk() -> OnDisk:
     return _current.get(OnDisk())
 
 
-def keeper_for(events: int, orders: Path | None = None, saves_orders: bool = False) -> Keep:
-    """Memory for a small log, and disk for a large or a prepared one."""
+def keeper_for(events: int, index: Index | None = None) -> Keep:
+    """Memory for a small log, and disk for one that is large or has an index."""
     disk = on_disk()
-    if orders or events > LARGE or events * _SORT_BYTES > (disk.memory_limit or np.inf):
-        return replace(disk, orders=orders, saves_orders=saves_orders)
+    if index or events > LARGE or events * _SORT_BYTES > (disk.memory_limit or np.inf):
+        return replace(disk, index=index)
     return in_memory
 
 
@@ -110,7 +107,7 @@ def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Ite
 
     Its name is fixed, so that what a killed run left there is cleared by the next.
     """
-    limit = _bytes_in(memory_limit) if memory_limit else None
+    limit = parse_size(memory_limit) if memory_limit else None
     beside = beside.resolve()
     folder = beside.with_name(f".{beside.name}.scratch-{rank}")
     shutil.rmtree(folder, ignore_errors=True)
@@ -128,8 +125,8 @@ def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Ite
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _bytes_in(size: str | None) -> int:
-    """With no size, DuckDB's own limit: 80% of the memory of the machine or its container."""
+def parse_size(size: str | None) -> int:
+    """In bytes. With no size, DuckDB's own limit: 80% of the machine's or container's memory."""
     query = "SELECT parse_formatted_bytes(coalesce(?, current_setting('memory_limit')))"
     try:
         with duckdb.connect() as db:
@@ -138,9 +135,3 @@ def _bytes_in(size: str | None) -> int:
         raise InputError(
             f"Cannot read --memory-limit {size!r}. Give a size such as 2GB or 512MiB."
         ) from None
-
-
-def _is_mapped(array: object) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)

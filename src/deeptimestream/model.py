@@ -15,12 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.arrays import Array, stable_order
+from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.batches import Rows
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.merge import merge_logs
+from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
@@ -84,20 +86,29 @@ class Model:
 
     def with_events(self, events: Source | EventLog) -> "Model":
         """The same weights, with newer events to take histories and counts from."""
-        log = merge_logs(self.log, self.read(events))
+        log = merge_logs(self.log, self.read(events, overlapping=True))
         return Model(self.network, self.vocabularies, log, self.record, self.test_predictions)
 
-    def read(self, events: Source | EventLog) -> EventLog:
-        """More events, read as the training log was."""
-        if not isinstance(events, EventLog):
-            return read_more(events, self.schema)
+    def read(
+        self,
+        events: Source | EventLog,
+        *,
+        items: Source = None,
+        users: Source = None,
+        overlapping: bool = False,
+    ) -> EventLog:
+        """More events, read as the training log was. See `read_more`."""
+        sides = [name for name, side in (("items", items), ("users", users)) if side is not None]
+        log = events if isinstance(events, EventLog) else open_prepared(events, sides)
+        if log is None:
+            return read_more(events, self.schema, items=items, users=users, overlapping=overlapping)
         for name in ("labelled", "context", "user_attributes", "item_attributes"):
-            if (given := getattr(events.schema, name)) != (known := getattr(self.schema, name)):
+            if (given := getattr(log.schema, name)) != (known := getattr(self.schema, name)):
                 raise InputError(
                     f"This log has {name} = {given}, but the model's had {known}. Pass the file or "
                     "table itself, and it is read as the training log was."
                 )
-        return events
+        return log
 
     def predict(self, candidates: Source, events: Source | EventLog | None = None) -> Array:
         """A score for each row of `user_id`, `item_id`, `timestamp` and context, in order.
@@ -109,8 +120,8 @@ class Model:
 
     def score_log(self, candidates: EventLog) -> Array:
         entities = copy.deepcopy(self.feed.entities)  # newcomers are known for this call only
-        users = entities.add_users(candidates.user_ids.to_pylist(), candidates.user_attributes)
-        items = entities.add_items(candidates.item_ids.to_pylist(), candidates.item_attributes)
+        users = entities.add_users(candidates.user_ids, candidates.user_attributes)
+        items = entities.add_items(candidates.item_ids, candidates.item_attributes)
         context = None
         if "context" in self.vocabularies:
             context = self.vocabularies["context"].encode(candidates.context)
@@ -133,7 +144,7 @@ class Model:
             raise InputError(f"top = {top}: ask for at least one item.")
         time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
         entities, items = self.feed.entities, np.flatnonzero(self.dataset.born < time)
-        code = entities.users.find([str(user)])[0]
+        code = entities.users.find(pa.array([str(user)]))[0]
         scores = score_items(self.network, self.feed, code, items, time, self.context_bag(context))
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
@@ -160,17 +171,17 @@ class Model:
         if self.record.held_out_from is not None:
             by_time = self.settings.has_test_period
             unseen |= dataset.time >= self.record.held_out_from if by_time else dataset.part == TEST
-        is_given = dataset.order >= len(dataset.log) - len(given)
-        chosen = np.flatnonzero(unseen & is_given & dataset.is_sample)
+        unseen &= dataset.order >= len(dataset.log) - len(given)
+        chosen = dataset.keep.where(np.logical_and, unseen, dataset.is_sample)
         if not len(chosen):
             raise InputError(
                 "None of these events can be scored honestly: the model was trained or selected on "
                 f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
                 "evaluate on newer events."
             )
-        rows, label = dataset.samples(chosen, TEST)
+        rows, label = dataset.samples(chosen, TEST, keep=dataset.keep)
         if frozen:
-            since = int(dataset.time[unseen & is_given].min())
+            since = int(dataset.time.min(where=unseen, initial=NEVER))
             if since <= self.newest_event and not self.settings.has_test_period:
                 raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
             rows = frozen_at(rows, since)

@@ -17,6 +17,7 @@ from deeptimestream.data.storage import (
     load_log,
     load_table,
     load_vocabularies,
+    save_index,
     save_log,
     save_vocabularies,
 )
@@ -74,6 +75,7 @@ def write_parts(parts: Parts, folder: Path) -> None:
         checksums=checksums(folder),
     )
     (folder / MARKER).write_text(manifest.model_dump_json(indent=2))
+    save_index(parts.log, folder / "log")
     (folder / "metrics.json").write_text(json.dumps(parts.record.metrics, indent=2))
     (folder / CURVES).write_text(curves_csv(map(Epoch.figures, parts.record.curve)))
     if parts.test_predictions is not None:

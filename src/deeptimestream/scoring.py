@@ -19,12 +19,14 @@ def score_rows(network: Network, feed: Feed, rows: Rows) -> Array:
     """Rows are cheapest sorted by user and time, since neighbours then share their history."""
     size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.settings.max_history)
     if size <= most:
-        logits = [network(assemble(feed, rows)).logits] if size else [torch.empty(0)]
+        logits = network(assemble(feed, rows)).logits if size else torch.empty(0)
     else:
-        chunks = (np.arange(low, min(low + most, size)) for low in range(0, size, most))
+        starts, logits = range(0, size, most), torch.empty(size, device=network.device)
+        chunks = (np.arange(low, min(low + most, size)) for low in starts)
         batches = prefetch(lambda chunk: assemble(feed, rows.take(chunk)), chunks, network.device)
-        logits = [network(batch).logits for batch in batches]
-    return torch.cat(logits).cpu().double().sigmoid().numpy()
+        for low, batch in zip(starts, batches, strict=True):
+            logits[low : low + most] = network(batch).logits
+    return logits.cpu().double().sigmoid_().numpy()
 
 
 def score_items(

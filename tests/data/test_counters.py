@@ -15,7 +15,7 @@ T0 = 57 * YEAR
 
 def counter_of(key, subkey, time, with_subkeys):
     order = np.lexsort([time, subkey, key])
-    return Counter(Groups(key[order]), time[order], subkey[order] if with_subkeys else NO_SUBKEY)
+    return Counter(Groups.of(key[order]), time[order], subkey[order] if with_subkeys else NO_SUBKEY)
 
 
 @pytest.mark.parametrize("segments", [1, 3])
@@ -54,7 +54,7 @@ def test_counts_equal_a_sum_over_strictly_earlier_events(
 def test_a_busy_keys_slow_counts_do_not_drift():
     time = T0 + np.arange(500_000) * SECOND
     key, reading = np.zeros(len(time), dtype=np.int32), Reading.empty(1)
-    Counter(Groups(key), time).read(key[:1], NO_SUBKEY, time[-1:] + 1, time[-1:], reading)
+    Counter(Groups.of(key), time).read(key[:1], NO_SUBKEY, time[-1:] + 1, time[-1:], reading)
     expected = [np.exp((time - time[-1]) / scale).sum() for scale in TIME_SCALES]
     np.testing.assert_allclose(reading.sums[0, : len(expected)], expected, rtol=1e-5)
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 from reading.helpers import HEADER, T0, csv_text, events, items_of, rows_of
+from tiny import is_mapped
 
 from deeptimestream.reading import read_candidates, read_events
 
@@ -184,13 +185,13 @@ def test_a_folder_holds_the_same_log_as_memory(tmp_path):
     }
     log = read_events(table, context="tab", folder=tmp_path, memory_limit="200MB")
 
-    assert all(isinstance(a, np.memmap) for a in (log.user, log.item, log.time, log.label))
+    assert all(is_mapped(a) for a in (log.user, log.item, log.time, log.label))
     read = [log.user_ids.take(log.user), log.item_ids.take(log.item), log.context["tab"]]
     for name, column in zip(["user", "item", "tab"], read, strict=True):
         np.testing.assert_array_equal(column.cast(pa.int64()), table[name])
-    np.testing.assert_array_equal(np.load(tmp_path / "time.npy"), table["time"] * 10**6)
+    np.testing.assert_array_equal(log.time, table["time"] * 10**6)
     np.testing.assert_array_equal(log.label, table["label"])
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_names_are_never_sql_or_patterns(write):

@@ -1,13 +1,19 @@
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tiny import is_mapped
 from training.processes import run, write_log
 
 import deeptimestream as dts
-from deeptimestream import candidates, disk
+from deeptimestream import candidates, disk, index
+from deeptimestream.arrays import Keep
+from deeptimestream.counters import counter
 from deeptimestream.data import vocabulary
-from deeptimestream.reading import parquet
+from deeptimestream.reading import parquet, sources
 
 QUICK = {"base": "dnn", "epochs": 1, "progress": False}
 
@@ -35,33 +41,105 @@ def test_working_in_blocks_on_disk_changes_nothing(tmp_path, monkeypatch, impres
         model = dts.train(dts.read_events(table[:1_500], context=["tags"]), **QUICK | settings)
         model.save(tmp_path / "model")
         updated = dts.update(tmp_path / "model", table[1_400:], progress=False)
-        return model.test_predictions, updated.predict(table[-50:]), updated.log
+        measured = model.evaluate(table[1_000:])
+        return model.test_predictions, updated.predict(table[-50:]), measured, updated.log
 
     expected = train_and_update()
     monkeypatch.setattr(disk, "LARGE", 10)
     monkeypatch.setattr(disk, "BLOCK", 333)
     monkeypatch.setattr(vocabulary, "_FIT_ROWS", 333)
-    tested, predicted, log = train_and_update()
+    tested, predicted, measured, log = train_and_update()
     assert tested.drop_columns("score") == expected[0].drop_columns("score")
     assert tested["score"].to_numpy() == pytest.approx(expected[0]["score"].to_numpy(), abs=1e-6)
     assert predicted == pytest.approx(expected[1], abs=1e-6)
-    assert disk._is_mapped(log.time)
+    assert measured == pytest.approx(expected[2], abs=1e-5)
+    assert is_mapped(log.time)
 
 
-def test_a_prepared_log_trains_the_same_model_and_sorts_nothing(tmp_path, monkeypatch):
-    events, prepared = write_log(tmp_path / "events"), tmp_path / "prepared"
+def forbid_indexing(monkeypatch):
+    monkeypatch.delattr(disk.OnDisk, "order")
+    monkeypatch.delattr(Keep, "order")
+    monkeypatch.delattr(counter, "_fill_checkpoints")
+
+
+@pytest.mark.parametrize("impressions", [False, True])
+def test_a_prepared_log_and_its_model_are_indexed_once(tmp_path, monkeypatch, impressions):
+    world = dts.simulate(users=60, items=40, events=2_000, impressions=impressions)
+    events, prepared, rows = tmp_path / "events", tmp_path / "prepared", world.table()[-50:]
+    world.write_parquet(events)
     run("prepare", events, "--out", prepared)
-    expected = dts.train(events, **QUICK).test_predictions
-    monkeypatch.delattr(disk, "stable_order")
-    assert dts.train(prepared, **QUICK).test_predictions == expected
+    expected = dts.train(events, **QUICK)
+    scores = expected.predict(rows)
 
+    forbid_indexing(monkeypatch)
+    model = dts.train(prepared, **QUICK)
+    assert model.test_predictions == expected.test_predictions
+    model.save(tmp_path / "model")
+    loaded = dts.load(tmp_path / "model")
+    shutil.rmtree(tmp_path / "model")  # as an update in place does to a model that is in use
+    assert np.array_equal(loaded.predict(rows), scores)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    run("prepare", write_log(folder / "events"), "--out", folder / "prepared")
+    return folder / "events", folder / "prepared"
+
+
+@pytest.mark.parametrize("settings", [{"protocol": "paper"}, {"split": "last"}])
+def test_the_index_of_a_default_run_misleads_no_other(prepared, settings):
+    from_files, from_index = (dts.train(log, **QUICK | settings) for log in prepared)
+    assert from_index.test_predictions == from_files.test_predictions
+
+
+def test_a_changed_log_leaves_its_index_behind(prepared):
+    log = dts.read_events(prepared[1])
+    assert log.index
+    assert not replace(log, time=log.time[::-1]).index
+
+
+def test_options_for_reading_are_refused_for_a_prepared_log(prepared):
     with pytest.raises(dts.InputError, match="Give --no-label to `dts prepare`"):
-        dts.read_events(prepared, no_label=True)
+        dts.read_events(prepared[1], no_label=True)
     with pytest.raises(dts.InputError, match="the other files"):
-        dts.read_events([events, prepared])
-    next(prepared.glob("orders/*")).write_bytes(b"")
-    with pytest.raises(dts.InputError, match="damaged"):
         dts.read_events(prepared)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1] + b"?", lambda data: data[:200]])
+def test_a_damaged_index_is_refused_and_can_be_deleted(prepared, tmp_path, damage):
+    copy = shutil.copytree(prepared[1], tmp_path / "copy")
+    column = copy / "log" / "index" / "0-1.npy"
+    column.write_bytes(damage(column.read_bytes()))
+    with pytest.raises(dts.InputError, match="index is damaged"):
+        dts.train(copy, **QUICK)
+    shutil.rmtree(column.parent)
+    assert (
+        dts.train(copy, **QUICK).metrics["test"] == dts.train(prepared[1], **QUICK).metrics["test"]
+    )
+
+
+def test_an_index_of_another_format_is_passed_over(prepared, monkeypatch):
+    monkeypatch.setattr(index, "FORMAT", index.FORMAT + 1)
+    assert not dts.read_events(prepared[1]).index
+
+
+def test_large_files_are_read_on_disk(prepared, monkeypatch):
+    model = dts.train(prepared[0], **QUICK)
+    assert not is_mapped(model.log.time)
+    monkeypatch.setattr(sources, "LARGE_BYTES", 0)
+    for log in dts.read_events(prepared[0]), model.read(prepared[0]):
+        assert is_mapped(log.time)
+        assert np.array_equal(log.time, model.log.time)
+
+
+def test_a_few_values_are_found_among_many():
+    random = np.random.default_rng(0)
+    known = random.permutation(20_000).astype(str).tolist()
+    values = [None, *random.integers(25_000, size=300).astype(str).tolist()]
+    places = {name: place for place, name in enumerate(known)}
+    found = vocabulary.positions_in(pa.array(known), pa.array(values))
+    assert found.tolist() == [places.get(value, -1) for value in values]
 
 
 def test_a_large_file_of_candidates_is_scored_in_blocks(tmp_path, monkeypatch):

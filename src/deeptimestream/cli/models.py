@@ -30,13 +30,10 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model on those of the events that it has not learned from."""
-    from deeptimestream.data.prepared import open_prepared
     from deeptimestream.model import load
-    from deeptimestream.reading import read_more
 
     model = load(folder, device)
-    log = open_prepared(events) or read_more(events, model.schema, items=items, users=users)
-    metrics = model.evaluate(log, frozen)
+    metrics = model.evaluate(model.read(events, items=items, users=users), frozen)
     table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
     print(json.dumps(metrics, indent=2) if as_json else table)
 
@@ -86,7 +83,7 @@ def rank(
     model = load(folder, device)
     if events:
         model = model.with_events(events)
-    if model.feed.entities.users.find([user])[0] < 0:
+    if user not in model.feed.entities.users:
         note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]

@@ -107,13 +107,13 @@ def update(
 ) -> None:
     """Measure a model on new events, then let it learn from them."""
     from deeptimestream.model import load
-    from deeptimestream.training.update import read_new, update
+    from deeptimestream.training.update import update
 
     with working_beside(out, resume, memory_limit) as site:
         model = load(folder)
         model = update(
             model,
-            read_new(model, events, items, users),
+            model.read(events, items=items, users=users, overlapping=True),
             learning_rate=learning_rate,
             device=device,
             run_folder=site.run_folder,

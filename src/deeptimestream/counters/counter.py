@@ -42,13 +42,16 @@ class Reading:
 class Groups:
     """Where each key's rows lie in a column that is sorted by key."""
 
-    def __init__(self, key: Array) -> None:
+    def __init__(self, keys: Array, offsets: Array) -> None:
+        self.keys, self.offsets = frozen(keys, np.int32), frozen(offsets, np.int64)
+
+    @classmethod
+    def of(cls, key: Array) -> "Groups":
         if len(key) and key[-1] < 4 * len(key):  # a slot for every key spares the search
             keys = np.arange(key[-1] + 1, dtype=key.dtype)
         else:
             keys = key[changes(key)]
-        self.keys = frozen(keys, np.int32)
-        self.offsets = frozen(np.append(np.searchsorted(key, keys), len(key)), np.int64)
+        return cls(keys, np.append(np.searchsorted(key, keys), len(key)))
 
     def find(self, key: Array) -> tuple[Array, Array]:
         """Where each key's rows start and end."""
@@ -73,11 +76,14 @@ class Counter:
         self, groups: Groups, time: Array, subkey: Array = NO_SUBKEY, keep: Keep = in_memory
     ) -> None:
         self.groups = groups
-        self.time = frozen(keep(time), np.int64)
-        self.subkey = frozen(keep(subkey), np.int32)
-        checkpoints = np.zeros((len(time) // STRIDE, MODES), dtype=np.float32)
-        _fill_checkpoints(groups.offsets, self.subkey, self.time, checkpoints)
-        self.checkpoints = frozen(keep(checkpoints), np.float32)
+        self.time, self.subkey = frozen(time, np.int64), frozen(subkey, np.int32)
+
+        def fill() -> list[Array]:
+            checkpoints = keep.zeros(len(time) // STRIDE, np.float32, MODES)
+            _fill_checkpoints(groups.offsets, self.subkey, self.time, checkpoints)
+            return [checkpoints]
+
+        self.checkpoints = frozen(keep.indexed("checkpoints", fill)[0], np.float32)
 
     def read(self, key: Array, subkey: Array, before: Array, now: Array, into: Reading) -> None:
         """Add the events strictly before `before`, as they have decayed by `now`."""

@@ -12,7 +12,6 @@ from deeptimestream.data.entities import Entities, Vocabularies, fit_vocabularie
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.negatives import NONE_LEFT, Negatives
-from deeptimestream.data.prepared import PreparedLog
 from deeptimestream.data.splits import PART_NAMES, TRAIN, split_by_last, split_by_time
 from deeptimestream.data.timelines import Segment
 from deeptimestream.data.vocabulary import Bags
@@ -41,32 +40,46 @@ class Dataset:
     ) -> None:
         """Vocabularies come from the training part, unless a model brings its own."""
         _check_protocol(log, settings)
-        keep = keep or keeper_for(len(log), log.orders if isinstance(log, PreparedLog) else None)
+        keep = (keep or keeper_for(len(log), log.index)).under(settings.protocol)
         self.log, self.settings, self.keep = log, settings, keep
+        self.order, self.user, self.item, self.time, *label = keep.indexed("events", self._sort)
+        self.label = label[0] if label else None
         paper = settings.protocol == "paper"
-        ties = [] if paper else [log.item] if log.label is None else [log.item, log.label]
-        self.order = order = keep.order(log.user, log.time, *ties)
-        self.user, self.item, self.time = (
-            keep.take(column, order) for column in (log.user, log.item, log.time)
-        )
-        self.label = None if log.label is None else keep.take(log.label, order)
         self.tie = _tie_breakers(self.user, self.time, keep) if paper else None
-        if paper or settings.split == "last":
-            time = self.time if self.tie is None else keep.map(np.add, self.time, self.tie)
-            self.part = split_by_last(self.user, time, log.user_ids, keep)
-        else:
-            self.part = split_by_time(self.time, keep)
-
-        if vocabularies is None:
-            training = np.zeros(len(log), dtype=bool)
-            training[order] = self.part == TRAIN
-            vocabularies = fit_vocabularies(log, training)
-        self.vocabularies = vocabularies
-        self.entities = Entities(log, vocabularies)
+        self.vocabularies = vocabularies or fit_vocabularies(log, self._training_mask())
+        self.entities = entities = Entities(log, self.vocabularies)
         columns = self.user, self.item, self.time, self.label
-        self.segment = Segment.of_sorted(*columns, self.entities.category, self.tie, keep)
-        self.born = np.full(len(log.item_ids), NEVER)  # the time of each item's first event
-        np.minimum.at(self.born, self.item, self.time)
+        grouped = keep.under(f"grouped by {entities.grouping!r}")
+        self.segment = Segment.of_sorted(*columns, entities.category, self.tie, grouped)
+        (self.born,) = keep.indexed("born", self._first_times)  # of each item's first event
+
+    def _sort(self) -> list[Array]:
+        log, keep = self.log, self.keep
+        label: list[Array] = [] if log.label is None else [log.label]
+        columns: list[Array] = [log.user, log.item, log.time, *label]
+        ties = [] if self.settings.protocol == "paper" else [log.item, *label]
+        order = keep.order(log.user, log.time, *ties)
+        return [order, *(keep.take(column, order) for column in columns)]
+
+    def _first_times(self) -> list[Array]:
+        born = np.full(len(self.log.item_ids), NEVER)
+        np.minimum.at(born, self.item, self.time)
+        return [born]
+
+    def _training_mask(self) -> Array:
+        """In the log's order."""
+        training = np.zeros(len(self.log), dtype=bool)
+        for block in self.keep.blocks(len(training)):
+            training[self.order[block]] = self.part[block] == TRAIN
+        return training
+
+    @cached_property
+    def part(self) -> Array:
+        keep = self.keep
+        if self.settings.has_test_period:
+            return keep.indexed("split by time", lambda: [split_by_time(self.time, keep)])[0]
+        time = self.time if self.tie is None else keep.map(np.add, self.time, self.tie)
+        return split_by_last(self.user, time, self.log.user_ids, keep)
 
     @cached_property
     def context(self) -> Bags | None:
@@ -160,7 +173,7 @@ class Dataset:
 
 def _tie_breakers(user: Array, time: Array, keep: Keep) -> Array:
     """The microseconds to add so that each user's times strictly rise in the given order."""
-    tie = keep.map(np.zeros_like, time)
+    tie = keep.zeros(len(time), np.int64)
     _spread_ties(frozen(user, np.int32), frozen(time, np.int64), tie)
     return tie
 

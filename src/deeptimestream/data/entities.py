@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +12,19 @@ import pyarrow.compute as pc
 from deeptimestream.arrays import Array, Growing, changes, stable_order
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.vocabulary import Bags, Field, Vocabulary, plain, positions_in
+from deeptimestream.disk import keeper_for
 
 UNKNOWN = -1  # the code of a user, item or category that was never met
 ITEM_TABLES = ("item_id", "item_attributes")
+Names: TypeAlias = Sequence[str] | pa.Array
 Vocabularies = Mapping[str, Vocabulary]  # by embedding table; a table with no fields is left out
 
 
 def fit_vocabularies(log: EventLog, training: Array) -> dict[str, Vocabulary]:
     """Vocabularies of the events that the mask `training` marks, and of their users and items."""
     users, items = np.zeros(len(log.user_ids), bool), np.zeros(len(log.item_ids), bool)
-    users[log.user[training]] = items[log.item[training]] = True
+    for block in keeper_for(len(log)).blocks(len(log)):
+        users[log.user[block][training[block]]] = items[log.item[block][training[block]]] = True
     schema = log.schema
     fitted = {
         "item_id": Vocabulary.fit(pa.table({"id": log.item_ids}), {"id": "categorical"}, items),
@@ -43,15 +47,19 @@ class Ids:
     """Text ids and their codes. New ids get the next codes."""
 
     def __init__(self, ids: pa.Array) -> None:
-        self._first = ids.cast(pa.string())
+        self._first = first = ids.cast(pa.string())
+        # Built when a server first asks: for millions of ids it takes seconds and much memory.
+        self._codes = cache(lambda: {name: code for code, name in enumerate(first.to_pylist())})
         self._later: list[str] = []
         self._later_codes: dict[str, int] = {}
 
     def __deepcopy__(self, memo: object) -> "Ids":
-        twin = Ids(self._first)
-        twin._codes = self._codes
-        twin.add(self._later)
+        twin = copy.copy(self)
+        twin._later, twin._later_codes = self._later.copy(), self._later_codes.copy()
         return twin
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self.find(pa.array([name]))[0] != UNKNOWN)
 
     def __len__(self) -> int:
         return len(self._first) + len(self._later)
@@ -61,20 +69,26 @@ class Ids:
         """The ids that were added, in order."""
         return self._later.copy()
 
-    @cached_property
-    def _codes(self) -> dict[str, int]:
-        return {name: code for code, name in enumerate(self._first.to_pylist())}
+    def find(self, ids: Names) -> Array:
+        """A list is looked up id by id, and a column in one pass over all that are known."""
+        later = self._later_codes.get
+        if not isinstance(ids, pa.Array):
+            first = self._codes().get
+            return np.array([first(name, later(name, UNKNOWN)) for name in ids], dtype=np.int32)
+        codes = positions_in(self._first, ids).astype(np.int32)
+        others = np.flatnonzero(codes == UNKNOWN)
+        codes[others] = [later(name, UNKNOWN) for name in ids.take(others).to_pylist()]
+        return codes
 
-    def find(self, ids: Sequence[str]) -> Array:
-        first, later = self._codes.get, self._later_codes.get
-        return np.array([first(name, later(name, UNKNOWN)) for name in ids], dtype=np.int32)
-
-    def add(self, ids: Sequence[str]) -> Array:
-        for name in ids:
-            if name not in self._codes and name not in self._later_codes:
+    def add(self, ids: Names) -> Array:
+        codes = self.find(ids)
+        for place in np.flatnonzero(codes == UNKNOWN).tolist():
+            name = str(ids[place])
+            if name not in self._later_codes:
                 self._later_codes[name] = len(self)
                 self._later.append(name)
-        return self.find(ids)
+            codes[place] = self._later_codes[name]
+        return codes
 
     def names(self, codes: Array) -> list[str]:
         first = len(self._first)
@@ -165,29 +179,29 @@ class Entities:
         rank = pc.rank(pa.array(self.item_names(distinct), pa.string())).to_numpy()
         return stable_order(user, time, rank.astype(np.int64)[index])
 
-    def add_users(self, ids: Sequence[str], attributes: pa.Table) -> Array:
+    def add_users(self, ids: pa.Array, attributes: pa.Table) -> Array:
         """The codes of distinct `ids`. Those that are new take their row of `attributes`."""
         known, codes = len(self.users), self.meet_users(ids)
         if (new := codes >= known).any():
             self.describe_users(codes[new], attributes.filter(new))
         return codes
 
-    def add_items(self, ids: Sequence[str], attributes: pa.Table) -> Array:
+    def add_items(self, ids: pa.Array, attributes: pa.Table) -> Array:
         """The codes of distinct `ids`. Those that are new take their row of `attributes`."""
         known, codes = len(self.items), self.meet_items(ids)
         if (new := codes >= known).any():
-            self.bags["item_id"].put(codes[new], pa.table({"id": pa.array(ids).filter(new)}))
+            self.bags["item_id"].put(codes[new], pa.table({"id": ids.filter(new)}))
             self.describe_items(codes[new], attributes.filter(new))
         return codes
 
-    def meet_users(self, ids: Sequence[str]) -> Array:
+    def meet_users(self, ids: Names) -> Array:
         """The codes of `ids`. Of those that are new, nothing is known yet."""
         known, codes = len(self.users), self.users.add(ids)
         if "profile" in self.bags:
             self.bags["profile"].add_unknown(len(self.users) - known)
         return codes
 
-    def meet_items(self, ids: Sequence[str]) -> Array:
+    def meet_items(self, ids: Names) -> Array:
         """The codes of `ids`. Of those that are new, nothing is known yet."""
         known, codes = len(self.items), self.items.add(ids)
         if new := len(self.items) - known:

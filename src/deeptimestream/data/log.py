@@ -1,12 +1,13 @@
 """The event log: what every reader returns, and all that the rest of the product sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from deeptimestream.data.schema import Schema
+from deeptimestream.index import Index
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class EventLog:
     user_attributes: pa.Table  # a row for each of `user_ids`
     item_attributes: pa.Table  # a row for each of `item_ids`
     schema: Schema
+    index: Index = field(default_factory=Index, init=False, repr=False)  # `replace` starts it anew
 
     def __len__(self) -> int:
         return len(self.time)

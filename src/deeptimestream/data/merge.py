@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.arrays import Array, changes, stable_order
+from deeptimestream.arrays import Array
 from deeptimestream.data.log import EventLog
+from deeptimestream.data.repeats import FRESH, REPLACED, fates
 from deeptimestream.data.vocabulary import plain, positions_in
 from deeptimestream.disk import keeper_for
 
@@ -38,11 +39,14 @@ def merge_with_news(old: EventLog, new: EventLog) -> tuple[EventLog, Array]:
 
     since = new.time.min(initial=np.iinfo(np.int64).max)
     recent = keep.where(lambda time: time >= since, old.time)
-    recent_columns, new_columns = columns(0, recent), columns(1, slice(None))
     kept = np.ones(len(old), dtype=bool), np.ones(len(new), dtype=bool)
-    kept[0][recent] = ~_among(recent_columns[:3], new_columns[:3])
-    news = np.zeros(kept[0].sum() + len(new), dtype=bool)
-    news[len(news) - len(new) :] = ~_among(new_columns, recent_columns)
+    fresh = kept[1]
+    if len(recent):
+        rivals = [(0, recent[block]) for block in keep.blocks(len(recent))]
+        rows = (columns(*piece) for piece in rivals + [(1, b) for b in keep.blocks(len(new))])
+        fate = fates(keep.join(rows), [len(recent), len(new)], keep)
+        kept[0][recent], fresh = fate[: len(recent)] != REPLACED, fate[len(recent) :] == FRESH
+    news = np.concatenate([np.zeros(kept[0].sum(), dtype=bool), fresh])
 
     pieces = [(side, block) for side in (0, 1) for block in keep.blocks(len(logs[side]))]
     user, item, time, *label = keep.join(
@@ -82,15 +86,3 @@ def _merge_entities(
         for name in tables[0].column_names
     }
     return merged, [positions_in(merged, own) for own in ids], pa.table(attributes)
-
-
-def _among(these: list[Array], those: list[Array]) -> Array:
-    """Which rows of the columns `these` are also rows of `those`."""
-    size = len(these[0])
-    if not (size and len(those[0])):
-        return np.zeros(size, dtype=bool)
-    columns = [np.concatenate(pair) for pair in zip(these, those, strict=True)]
-    order = stable_order(*columns)
-    group = np.empty(len(order), dtype=np.int64)
-    group[order] = np.cumsum(changes(*(column[order] for column in columns)))
-    return np.isin(group[:size], group[size:])

@@ -1,33 +1,26 @@
-"""A log that has been read, numbered and sorted once, for any number of runs."""
+"""A log that has been read, numbered and indexed once, for any number of runs."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.storage import load_log, save_log
+from deeptimestream.data.storage import load_log, save_index, save_log
 from deeptimestream.errors import InputError
 from deeptimestream.folders import checksums, reading, verify
 
 FORMAT = 1
 MARKER = "dts-prepared.json"
-ORDERS = "orders"
-
-
-@dataclass(frozen=True, eq=False)
-class PreparedLog(EventLog):
-    orders: Path  # see `OnDisk`
 
 
 def save_prepared(log: EventLog, folder: Path) -> None:
-    """The last step: the manifest covers the orders that are already in `folder`."""
     save_log(log, folder / "log")
     manifest = {"format": FORMAT, "checksums": checksums(folder)}
     (folder / MARKER).write_text(json.dumps(manifest, indent=2))
+    save_index(log, folder / "log")
 
 
-def open_prepared(source: object, options: Sequence[str] = ()) -> PreparedLog | None:
+def open_prepared(source: object, options: Sequence[str] = ()) -> EventLog | None:
     """None for any other source. `options` are those for reading files that the user has given."""
     sources = source if isinstance(source, list | tuple) else [source]
     paths = (Path(path).expanduser() for path in sources if isinstance(path, str | Path))
@@ -39,4 +32,4 @@ def open_prepared(source: object, options: Sequence[str] = ()) -> PreparedLog | 
         raise InputError(f"{folder} has been read already. Give {extra} to `dts prepare` instead.")
     with reading(folder, MARKER, FORMAT, "prepared log", "prepare it anew") as manifest:
         verify(folder, manifest["checksums"])
-        return PreparedLog(**vars(load_log(folder / "log")), orders=folder / ORDERS)
+        return load_log(folder / "log")

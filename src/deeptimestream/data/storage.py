@@ -13,6 +13,7 @@ from deeptimestream.data.vocabulary import Field, Vocabulary
 from deeptimestream.disk import keeper_for
 
 _COLUMNS = {"user": np.int32, "item": np.int32, "time": np.int64, "label": np.int8}
+_INDEX = "index"
 _ID = ""  # no attribute can have this name
 
 
@@ -32,6 +33,11 @@ def save_log(log: EventLog, folder: Path) -> None:
         pq.write_table(log.context, folder / "context.parquet")
 
 
+def save_index(log: EventLog, folder: Path) -> None:
+    """Into the folder of `save_log`, once that has its checksums: the index may be deleted."""
+    log.index.save(folder / _INDEX)
+
+
 def load_log(folder: Path) -> EventLog:
     """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
     schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
@@ -46,7 +52,7 @@ def load_log(folder: Path) -> EventLog:
         if columns[name].min() < 0 or columns[name].max() >= len(table):
             raise ValueError(f"{name}.npy refers to ids that are not there")
     context = load_table(folder / "context.parquet") if schema.context else pa.table({})
-    return EventLog(
+    log = EventLog(
         user_ids=users[_ID].combine_chunks(),
         item_ids=items[_ID].combine_chunks(),
         user=columns["user"],
@@ -58,6 +64,8 @@ def load_log(folder: Path) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
     )
+    log.index.open(folder / _INDEX)
+    return log
 
 
 def load_table(path: Path) -> pa.Table:

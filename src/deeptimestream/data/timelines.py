@@ -29,7 +29,7 @@ class Timelines:
     ) -> None:
         self.user, self.item, self.time = user, frozen(item, np.int32), frozen(time, np.int64)
         self.user_time = self.time if tie is None else frozen(keep.map(np.add, time, tie), np.int64)
-        self.groups = Groups(user)
+        self.groups = Groups.of(user)
         self._category, self._keep = category, keep
 
     def __len__(self) -> int:
@@ -43,33 +43,51 @@ class Timelines:
     @cached_property
     def in_order(self) -> Array:
         """Every event's time, oldest first."""
-        times = self._keep.copy(self.time)
-        times.sort()
-        return times
+
+        def sort() -> list[Array]:
+            times = self._keep.copy(self.time)
+            times.sort()
+            return [times]
+
+        return self._keep.indexed("in order", sort)[0]
 
     @cached_property
     def by_item(self) -> Counter:
-        keep, order = self._keep, self._keep.order(self.item, self.time)
-        return Counter(Groups(keep.take(self.item, order)), keep.take(self.time, order), keep=keep)
+        keep = self._keep.under("by item")
+
+        def sort() -> list[Array]:
+            order = keep.order(self.item, self.time)
+            groups = Groups.of(keep.take(self.item, order))
+            return [groups.keys, groups.offsets, keep.take(self.time, order)]
+
+        keys, offsets, time = keep.indexed("events", sort)
+        return Counter(Groups(keys, offsets), time, keep=keep)
 
     @cached_property
     def by_user(self) -> Counter:
-        return Counter(self.groups, self.user_time, keep=self._keep)
+        return Counter(self.groups, self.user_time, keep=self._keep.under("by user"))
 
     @cached_property
     def by_user_and_item(self) -> Counter:
-        return self._by_user_and(self.item)
+        return self._by_user_and("item", lambda item: item)
 
     @cached_property
     def by_user_and_category(self) -> Counter:
-        return self._by_user_and(self._keep.map(self._category, self.item))
+        return self._by_user_and("category", self._category)
 
-    def _by_user_and(self, subkey: Array) -> Counter:
-        keep, width = self._keep, np.int64(subkey.max(initial=0)) + 2
-        order = keep.order(keep.map(lambda user, sub: user * width + sub, self.user, subkey))
-        return Counter(
-            self.groups, keep.take(self.user_time, order), keep.take(subkey, order), keep
-        )
+    def _by_user_and(self, name: str, subkey_of: Callable[[Array], Array]) -> Counter:
+        keep = self._keep.under(f"by user and {name}")
+
+        def sort(block: slice) -> list[Array]:
+            subkey = subkey_of(self.item[block])
+            width = np.int64(subkey.max(initial=0)) + 2
+            order = keep.order(self.user[block] * width + subkey)
+            return [self.user_time[block][order], subkey[order]]
+
+        # No event leaves its user's stretch, so a block of whole users is sorted on its own.
+        blocks = keep.blocks_of_groups(self.user)
+        time, subkey = keep.indexed("events", lambda: keep.join(map(sort, blocks)))
+        return Counter(self.groups, time, subkey, keep)
 
 
 @dataclass(frozen=True)
@@ -93,9 +111,13 @@ class Segment:
         everything = Timelines(user, item, time, category, tie, keep)
         if label is None:
             return cls(everything, None)
-        clicked = keep.where(lambda label: label == 1, label)
-        user, item, time = (keep.take(column, clicked) for column in (user, item, time))
-        return cls(Timelines(user, item, time, category, keep=keep), everything)
+
+        def clicked() -> list[Array]:
+            blocks = keep.blocks(len(label))
+            return keep.join([c[b][label[b] == 1] for c in (user, item, time)] for b in blocks)
+
+        user, item, time = keep.indexed("clicks", clicked)
+        return cls(Timelines(user, item, time, category, keep=keep.under("clicks")), everything)
 
     @property
     def events(self) -> Timelines:

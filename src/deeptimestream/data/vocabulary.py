@@ -16,6 +16,7 @@ from deeptimestream.arrays import Array, Keep, offsets_of, ranges, stable_order
 from deeptimestream.data.schema import Kind
 
 QUANTILES = 9
+_FEW = 4096  # known values
 _FIT_ROWS = 1 << 22  # looked at together, and the most that quantiles are taken from
 
 
@@ -46,7 +47,10 @@ class Bags(NamedTuple):
 
 
 def positions_in(known: pa.Array, values: pa.Array) -> Array:
-    """Where each value is in `known`, or -1."""
+    """Where each value is among the distinct `known`, or -1."""
+    if len(known) > _FEW + 4 * len(values):  # a pass over them is far cheaper than a hash table
+        present = np.flatnonzero(pc.is_in(known, value_set=values))
+        return np.append(present, -1)[positions_in(known.take(present), values)]
     return pc.index_in(values, value_set=known).fill_null(-1).to_numpy()
 
 

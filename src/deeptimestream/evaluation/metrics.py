@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from deeptimestream.arrays import in_memory
+from deeptimestream.disk import on_disk
+
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int64]
 
@@ -27,7 +30,9 @@ class Interval(NamedTuple):
 def auc(label: ArrayLike, score: ArrayLike) -> float | None:
     """The chance that a positive outscores a negative, a tie counting half. None with one class."""
     clicked, score = _checked(label, score)
-    positive, negative = np.sort(score[clicked]), np.sort(score[~clicked])
+    positive, negative = score[clicked], score[~clicked]
+    positive.sort()
+    negative.sort()
     if not (len(positive) and len(negative)):
         return None
     below = np.searchsorted(negative, positive, "left").sum()
@@ -44,8 +49,11 @@ def gauc(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> float | None:
 def log_loss(label: ArrayLike, score: ArrayLike) -> float | None:
     """Mean cross-entropy of probabilities, in nats. A certain mistake costs about 16."""
     clicked, score = _checked(label, score)
-    likelihood = np.where(clicked, score, 1 - score).clip(EPSILON, 1 - EPSILON)
-    return float(-np.log(likelihood).mean()) if len(score) else None
+    total = sum(
+        np.log(np.where(clicked[b], score[b], 1 - score[b]).clip(EPSILON, 1 - EPSILON)).sum()
+        for b in on_disk().blocks(len(score))
+    )
+    return float(-total / len(score)) if len(score) else None
 
 
 def calibration(label: ArrayLike, score: ArrayLike) -> float | None:
@@ -116,7 +124,16 @@ def paired_bootstrap(
 
 def _auc_by_user(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> tuple[Floats, Counts]:
     """The AUC and the number of rows of each user who has both classes, in order of user."""
-    clicked, score = _checked(label, score)
+    user, (clicked, score) = np.asarray(user), _checked(label, score)
+    if (user[1:] < user[:-1]).any():
+        order = user.argsort()
+        user, clicked, score = user[order], clicked[order], score[order]
+    blocks = on_disk().blocks_of_groups(user)
+    aucs, rows = in_memory.join(_auc_in_block(user[b], clicked[b], score[b]) for b in blocks)
+    return aucs, rows
+
+
+def _auc_in_block(user: Counts, clicked: NDArray[np.bool_], score: Floats) -> tuple[Floats, Counts]:
     _, user, rows = np.unique(user, return_inverse=True, return_counts=True)
     levels, level = np.unique(score, return_inverse=True)
 

@@ -1,7 +1,8 @@
 """From staged events and side tables to an `EventLog`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -45,7 +46,7 @@ def number_entities(
     ids = pa.chunked_array([batch["id"] for batch in found], pa.string()).combine_chunks()
     numbered = pa.table({"id": ids, "code": np.arange(len(ids), dtype=np.int32)})
 
-    codes = space.array(owner, np.int32, events.rows)
+    codes = space.keep.zeros(events.rows, np.int32)
     for batch in space.query(_CODES, events=events.reader(id=owner), ids=numbered):
         codes[batch["row"].to_numpy()] = batch["code"].to_numpy()
 
@@ -87,10 +88,8 @@ def assemble(
         item_ids=items.ids,
         user=users.codes,
         item=items.codes,
-        time=_copy(events.column("time"), space.array("time", np.int64, events.rows)),
-        label=_copy(events.column("label"), space.array("label", np.int8, events.rows))
-        if schema.labelled
-        else None,
+        time=_column(space, events, "time"),
+        label=_column(space, events, "label") if schema.labelled else None,
         context=_context(space, events, schema),
         user_attributes=_attributes(space, "User", users, schema.user_attributes, schema),
         item_attributes=_attributes(space, "Item", items, schema.item_attributes, schema),
@@ -114,12 +113,9 @@ def _earliest(
     return found["value"].combine_chunks().take(pa.array(place, mask=place < 0))
 
 
-def _copy(chunks: Iterable[pa.Array], into: np.ndarray) -> np.ndarray:
-    start = 0
-    for chunk in chunks:
-        into[start : start + len(chunk)] = chunk.to_numpy()
-        start += len(chunk)
-    return into
+def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:
+    chunks = chain([pa.array([], events.schema.field(name).type)], events.column(name))
+    return space.keep.join([chunk.to_numpy()] for chunk in chunks)[0]
 
 
 def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
@@ -140,7 +136,7 @@ def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
             yield pa.record_batch(columns)
 
     layout = pa.schema([(name, cells.ARROW_TYPES[kind]) for name, kind in schema.context.items()])
-    return space.table("context", layout, batches())
+    return space.keep.table(layout, batches())
 
 
 def _attributes(

@@ -25,7 +25,7 @@ from deeptimestream.reading.names import feature_name, key, known_keys
 from deeptimestream.reading.roles import Roles, refuse_hidden_label, training_roles
 from deeptimestream.reading.sheet import Sheet, listed
 from deeptimestream.reading.side_tables import SideTable, read_side_table
-from deeptimestream.reading.sources import Source, open_tables
+from deeptimestream.reading.sources import Source, folder_for, open_tables
 from deeptimestream.reading.staging import stage
 from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import Workspace, workspace
@@ -60,8 +60,8 @@ def read_events(
     """Read events, in file order, with their side tables.
 
     Each source is a path, several paths, a folder, a pandas, Polars or Arrow table, a dict of
-    columns or a list of dicts. The options are those of `dts inspect`. With `folder`, the
-    per-event columns are memory-mapped files there, and must outlive the log.
+    columns or a list of dicts. The options are those of `dts inspect`. Large files are
+    worked through on disk, in `TMPDIR`. With `folder`, any source is, and there.
     """
     given, defaults = locals(), read_events.__kwdefaults__ or {}
     changed = [name for name, default in defaults.items() if given[name] is not default]
@@ -91,8 +91,8 @@ def read_events(
         for owner, chosen in (("user", user_columns), ("item", item_columns))
     }
 
-    with workspace(Path(folder) if folder else None, memory_limit) as space:
-        events, schema = stage(space, logs, schema)
+    with workspace(Path(folder) if folder else folder_for(source), memory_limit) as space:
+        events, schema, _ = stage(space, logs, schema)
         if not events.rows:
             cause = f"no row with --keep-if {keep_if!r}" if schema.filtered_rows else "no rows"
             raise InputError(f"{logs[0].sheet.name} has {cause}. A log needs at least one event.")

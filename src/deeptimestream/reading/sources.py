@@ -1,10 +1,12 @@
 """From what the user passed (paths, folders, tables in memory) to sheets."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
+from deeptimestream.disk import on_disk
 from deeptimestream.errors import InputError
 from deeptimestream.reading.delimited import delimited_sheet
 from deeptimestream.reading.layouts import layout_of, public_files
@@ -16,6 +18,8 @@ from deeptimestream.reading.text import plain_name
 
 # A path, several paths, a folder, a pandas, Polars or Arrow table, a dict of columns, or records.
 Source = Any
+
+LARGE_BYTES = 32 << 20
 
 _PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -49,6 +53,21 @@ def open_sheets(source: Source, name: str, known: Collection[str]) -> list[Sheet
     return [_file_sheet(file, root, known) for file, root in files]
 
 
+def each_once(source: Source) -> Source:
+    """Without paths that it names again."""
+    return list(dict.fromkeys(_paths(source))) or source
+
+
+def bytes_in(source: Source) -> int:
+    """The size of its files."""
+    return sum(file.stat().st_size for path in _paths(source) for file in _all_files(path))
+
+
+def folder_for(source: Source) -> Path | None:
+    """Where to work through files that memory may not hold."""
+    return (on_disk().folder or Path(gettempdir())) if bytes_in(source) > LARGE_BYTES else None
+
+
 def _paths(source: Source) -> list[Path]:
     """The source's paths, or none if it is a table in memory."""
     if isinstance(source, str | os.PathLike):
@@ -56,6 +75,10 @@ def _paths(source: Source) -> list[Path]:
     if isinstance(source, list | tuple) and all(isinstance(p, str | os.PathLike) for p in source):
         return [Path(path).expanduser() for path in source]
     return []
+
+
+def _all_files(path: Path) -> Iterator[Path]:
+    return filter(Path.is_file, [path, *path.rglob("*")])
 
 
 def _visible_files(folder: Path) -> list[Path]:

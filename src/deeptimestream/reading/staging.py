@@ -1,6 +1,7 @@
 """The one pass over the event files: ids as text, times and labels as numbers."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -12,22 +13,28 @@ from deeptimestream.reading.times import DateOrderNeededError, read_times, settl
 from deeptimestream.reading.workspace import Spool, Workspace
 
 
-def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> tuple[Spool, Schema]:
-    """The events, and the schema with what the pass found out."""
+class Staged(NamedTuple):
+    events: Spool
+    schema: Schema  # with what the pass found out
+    sizes: list[int]  # the events from each file
+
+
+def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> Staged:
     features = list(dict.fromkeys(name for roles in logs for name in roles.features))
     layout = pa.schema(
         [("user", pa.string()), ("item", pa.string()), ("time", pa.int64())]
         + [("label", pa.int8())] * schema.labelled
         + [(name, pa.string()) for name in features]
     )
-    total = 0
+    total, sizes = 0, [0] * len(logs)
 
     def batches() -> Iterator[pa.RecordBatch]:
         nonlocal total
-        for roles in logs:
+        for file, roles in enumerate(logs):
             for rows in roles.sheet.batches(roles.used):
                 total += len(rows.batch)
                 kept = rows.filter(roles.keep_if.holds(rows, schema)) if roles.keep_if else rows
+                sizes[file] += len(kept.batch)
                 if len(kept.batch):
                     yield pa.record_batch(_convert(kept, roles, schema, features), schema=layout)
 
@@ -36,7 +43,7 @@ def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> tuple[Spoo
     except DateOrderNeededError as date:
         order = settle_date_order(_time_texts(logs), str(date))
         return stage(space, logs, schema.model_copy(update={"date_order": order}))
-    return events, schema.model_copy(update={"filtered_rows": total - events.rows})
+    return Staged(events, schema.model_copy(update={"filtered_rows": total - events.rows}), sizes)
 
 
 def _convert(rows: Rows, roles: Roles, schema: Schema, features: Sequence[str]) -> list[pa.Array]:

@@ -10,8 +10,9 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike
 
+from deeptimestream.arrays import Keep, in_memory
+from deeptimestream.disk import OnDisk, on_disk, parse_size
 from deeptimestream.errors import InputError
 from deeptimestream.reading.sheet import BATCH_ROWS
 
@@ -52,31 +53,18 @@ class Spool:
 @dataclass(frozen=True)
 class Workspace:
     db: duckdb.DuckDBPyConnection
-    folder: Path | None  # for what outlives the reading
+    keep: Keep  # for what outlives the reading
     scratch: Path
 
     def spool(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Spool:
-        path = str(self.scratch / f"{name}.arrow")
-        sink = pa.OSFile(path, "wb") if self.folder else pa.BufferOutputStream()
+        path, spills = str(self.scratch / f"{name}.arrow"), isinstance(self.keep, OnDisk)
+        sink = pa.OSFile(path, "wb") if spills else pa.BufferOutputStream()
         rows = _write(sink, schema, batches)
-        if self.folder:
+        if spills:
             sink.close()
             return Spool(lambda: pa.OSFile(path), schema, rows)
         buffer = sink.getvalue()
         return Spool(lambda: pa.BufferReader(buffer), schema, rows)
-
-    def array(self, name: str, dtype: DTypeLike, rows: int) -> np.ndarray:
-        if self.folder is None:
-            return np.empty(rows, dtype)
-        return np.lib.format.open_memmap(self._fresh(f"{name}.npy"), "w+", dtype, (rows,))
-
-    def table(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
-        if self.folder is None:
-            return pa.Table.from_batches(batches, schema)
-        path = str(self._fresh(f"{name}.arrow"))
-        with pa.OSFile(path, "wb") as sink:
-            _write(sink, schema, batches)
-        return pa.ipc.open_file(pa.memory_map(path)).read_all()
 
     def query(self, sql: str, **tables: object) -> Iterator[pa.RecordBatch]:
         """Run the product's own SQL. Users' names and values reach it only inside `tables`."""
@@ -85,12 +73,6 @@ class Workspace:
         yield from self.db.sql(sql).to_arrow_reader(BATCH_ROWS)
         for name in tables:
             self.db.unregister(name)
-
-    def _fresh(self, name: str) -> Path:
-        """Unlinking first keeps a log that still maps the old file whole."""
-        assert self.folder
-        (self.folder / name).unlink(missing_ok=True)
-        return self.folder / name
 
 
 @contextmanager
@@ -107,22 +89,13 @@ def workspace(folder: Path | None = None, memory_limit: str | None = None) -> It
             db.execute("SET enable_progress_bar = false")
             # DuckDB takes a stream for one row, and would build a join's hash table of the events.
             db.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
-            if memory_limit:
-                _limit(db, memory_limit)
-            yield Workspace(db, folder, scratch)
+            if limit := parse_size(memory_limit) if memory_limit else on_disk().memory_limit:
+                db.execute("SET memory_limit = ?", [f"{limit}B"])
+            yield Workspace(db, OnDisk(folder) if folder else in_memory, scratch)
     except duckdb.OutOfMemoryException:
         raise InputError("Reading the log ran out of memory. Raise --memory-limit.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _limit(db: duckdb.DuckDBPyConnection, memory_limit: str) -> None:
-    try:
-        db.execute("SET memory_limit = ?", [memory_limit])
-    except duckdb.Error:
-        raise InputError(
-            f"Cannot read --memory-limit {memory_limit!r}. Give a size such as 2GB or 512MiB."
-        ) from None
 
 
 def _write(sink: pa.NativeFile, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:

@@ -67,7 +67,7 @@ class Registry:
         self._born = Growing(model.dataset.born)  # the time of each item's first event
         # With these met, no newcomer has an embedding, and none has to be looked for.
         embedded = model.vocabularies["item_id"].fields[0].values
-        unlogged = embedded.filter(pc.invert(pc.is_in(embedded, log.item_ids))).to_pylist()
+        unlogged = embedded.filter(pc.invert(pc.is_in(embedded, log.item_ids)))
         self.entities.add_items(unlogged, feature_table([{}] * len(unlogged), kinds))
         self._born.extend(np.full(len(unlogged), NEVER))
 

@@ -54,7 +54,8 @@ def index(parts: Sequence[Arrivals | Segment], entities: Entities, counters: lis
 def _timelines(parts: Sequence[Part], entities: Entities, counters: list[str]) -> Timelines:
     rows = Columns(*(np.concatenate([getattr(p, name) for p in parts]) for name in Columns._fields))
     keep = keeper_for(len(rows.time))
-    user, item, time = map(keep, rows.take(entities.timeline_order(*rows)))
+    order = entities.timeline_order(*rows)
+    user, item, time = (keep.take(column, order) for column in rows)
     timelines = Timelines(user, item, time, entities.category, keep=keep)
     for name in counters:
         # Python 3.11 has one lock for a cached property of all instances, which would make every

@@ -21,6 +21,7 @@ BLOCK = 1 << 12  # runs that lie together on disk
 BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
 
 NOISE = 256  # negatives of the auxiliary losses, shared by a batch
+POPULAR = 1 << 21  # events that they are drawn from: a large log is not read at random for them
 STRANGERS = 0.02  # runs shown with no past, which is how an empty history gets trained
 STALE = 0.1  # runs shown with a feed that stopped some time before
 SHORTEST_STALENESS = 10 * MINUTE
@@ -39,26 +40,30 @@ class Plan:
         self, dataset: Dataset, settings: Settings, events: Array, device: str = "cpu"
     ) -> None:
         self.dataset, self.settings, self.events = dataset, settings, events
-        self._part = int(dataset.part[events].max())
+        keep = dataset.keep
+        blocks = [events[block] for block in keep.blocks(len(events))]
+        self._part = max(int(dataset.part[block].max()) for block in blocks)
         self.feed = dataset.feed(settings)
         per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
         self.samples = len(events) * per_event
-        firsts = np.flatnonzero(changes(dataset.user[events]))
         self.batch_size = size = settings.batch_size or self._default_batch_size(device)
 
         run = max(min(RUN, size) // per_event, 1)
-        runs_by_user = -(-np.diff(firsts, append=len(events)) // run)
-        self._starts = np.repeat(firsts, runs_by_user) + run * ranges(0 * firsts, runs_by_user)
-        self._lengths = np.diff(self._starts, append=len(events))
+        by_user = np.searchsorted(events, dataset.segment.events.groups.offsets)
+        self._starts, self._lengths = keep.join(
+            _runs(by_user[users.start : users.stop + 1], run)
+            for users in keep.blocks(len(by_user) - 1)
+        )
         self.steps = min(-(-self.samples // size), len(self._starts))
 
-        time = dataset.time[events]
-        self.span = int(time.min()), int(time.max())
+        ends = [(time.min(), time.max()) for time in map(dataset.time.take, blocks)]
+        self.span = int(np.min(ends)), int(np.max(ends))
         self._catalogue = np.flatnonzero(dataset.born <= self.span[1])
+        self._popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
         # The future is most like the recent past, so under a split by time newer rows weigh more.
         levels = np.linspace(0, 1, 33)
         weights = np.exp(settings.recency * settings.has_test_period * levels)
-        ages = np.quantile(time[:: max(len(time) // 100_000, 1)], levels)
+        ages = np.quantile(dataset.time[events[:: max(len(events) // 100_000, 1)]], levels)
         self._weight_by_time = ages, weights / weights.mean()
 
     def _default_batch_size(self, device: str) -> int:
@@ -74,11 +79,11 @@ class Plan:
         random = np.random.default_rng([self.settings.seed, epoch])
         runs = len(self._starts)
         blocks = random.permutation(-(-runs // BLOCK)) * BLOCK
-        order = [
-            random.permutation(ranges(group, np.minimum(runs - group, BLOCK)))
+        (order,) = self.dataset.keep.join(
+            [random.permutation(ranges(group, np.minimum(runs - group, BLOCK)))]
             for group in np.array_split(blocks, -(-len(blocks) // BLOCKS_AT_ONCE))
-        ]
-        return np.array_split(np.concatenate(order), self.steps)
+        )
+        return np.array_split(order, self.steps)
 
     def step(self, runs: Array, number: int) -> Step:
         dataset, settings = self.dataset, self.settings
@@ -88,7 +93,7 @@ class Plan:
         seed = int(random.integers(2**62))
         rows, label = dataset.samples(events, self._part, settings.train_negatives, seed)
         noise = random.choice(self._catalogue, NOISE)
-        noise[::2] = dataset.item[random.choice(self.events, NOISE // 2)]  # half go by popularity
+        noise[::2] = random.choice(self._popular, NOISE // 2)  # half go by popularity
         batch = assemble(self.feed, self._weaken(rows, random), noise)
         for name, bags in batch.bags.items():
             dataset.vocabularies[name].forget(bags, settings.id_dropout, random)
@@ -113,3 +118,10 @@ class Plan:
         # A feed can stop for longer than the log lasts. Whole weeks on, every phase is the same.
         later = np.where(lag > longest / 4, (LONGEST_SILENCE**weeks).astype(np.int64) - 1, 0) * WEEK
         return rows._replace(time=rows.time + later[run], known_until=rows.time - lag[run])
+
+
+def _runs(offsets: Array, longest: int) -> tuple[Array, Array]:
+    """The starts and lengths of runs that cover each stretch between `offsets`."""
+    counts = -(-np.diff(offsets) // longest)
+    starts = np.repeat(offsets[:-1], counts) + longest * ranges(0 * counts, counts)
+    return starts, np.diff(starts, append=offsets[-1])

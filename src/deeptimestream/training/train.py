@@ -10,7 +10,6 @@ from rich.progress import Progress
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.model import Model, load
@@ -65,7 +64,7 @@ def train(
     if base is None:
         dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), chosen)
     else:
-        dataset = Dataset(base.read(open_prepared(log) or log), chosen, base.vocabularies)
+        dataset = Dataset(base.read(log), chosen, base.vocabularies)
     with progress_bars(progress and run.team.leads) as bars:
         seconds = time.perf_counter() - started
         model = train_on(dataset, chosen, run.team.device, bars, base, seconds, run, own)

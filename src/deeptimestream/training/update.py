@@ -2,8 +2,6 @@
 
 import time
 from dataclasses import replace
-from functools import reduce
-from os import PathLike
 
 import numpy as np
 from rich.progress import Progress
@@ -12,14 +10,13 @@ from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import merge_logs, merge_with_news
-from deeptimestream.data.prepared import open_prepared
+from deeptimestream.data.merge import merge_with_news
 from deeptimestream.data.splits import TEST, TRAIN, split_by_last
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import log_loss, summarise
 from deeptimestream.model import Model, load
 from deeptimestream.network import Network
-from deeptimestream.reading import Source, read_more
+from deeptimestream.reading import Source
 from deeptimestream.record import Metrics
 from deeptimestream.settings import Settings
 from deeptimestream.training.curves import Curves
@@ -55,7 +52,7 @@ def update(
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
     recipe, started = _recipe(model, learning_rate), time.perf_counter()
-    given = read_new(model, events)
+    given = model.read(events, overlapping=True)
     log, news = merge_with_news(model.log, given)
     network, dataset = _grow(model, log)
     network, news = network.to(run.team.device), dataset.keep.take(news, dataset.order)
@@ -82,19 +79,6 @@ def update(
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
     return Model(network, dataset.vocabularies, log, record, predictions, dataset)
-
-
-def read_new(model: Model, events: Source, items: Source = None, users: Source = None) -> EventLog:
-    """Several paths are merged in turn, so that where they overlap, the later one counts."""
-    paths = isinstance(events, list | tuple) and any(isinstance(e, str | PathLike) for e in events)
-
-    def read(source: Source) -> EventLog:
-        log = source if isinstance(source, EventLog) else open_prepared(source)
-        if log is None:
-            return read_more(source, model.schema, items=items, users=users)
-        return model.read(log)
-
-    return reduce(merge_logs, map(read, events if paths else [events]))
 
 
 def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Model:
