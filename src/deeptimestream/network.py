@@ -58,6 +58,9 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.tables["item_id"].weight.device
 
+    def dense_parameters(self) -> list[nn.Parameter]:
+        return [p for name, p in self.named_parameters() if not name.startswith("embeddings.")]
+
     def fit_whitening(self, sample: Batch) -> None:
         for module in self.modules():
             if isinstance(module, Whitening):

@@ -1,21 +1,27 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from training.processes import SMALL, free_port, scores, start, wait_for_checkpoint, write_log
 
 import deeptimestream as dts
+from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.splits import TRAIN
 from deeptimestream.training.plan import Plan
+
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
 def together(tmp_path_factory):
     folder = tmp_path_factory.mktemp("together")
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     process = start(
         *("train", write_log(folder / "events"), "--out", folder / "model", *SMALL, "--json"),
-        launcher=[*torchrun, f"--master-port={free_port()}"],
+        launcher=[*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"],
     )
     output, errors = process.communicate()
     assert process.returncode == 0, errors
@@ -25,7 +31,6 @@ def together(tmp_path_factory):
 def test_two_processes_share_the_samples_and_agree_on_the_weights(together):
     folder, metrics = together
     model = dts.load(folder / "model")
-    assert Plan(model.dataset, model.settings, model.dataset.events(TRAIN)).steps % 2, "is uneven"
     alone = dts.train(folder / "events", progress=False, **model.settings.model_dump())
     assert metrics["train"]["samples"] == alone.metrics["train"]["samples"]
     assert metrics["test"]["gauc"] == pytest.approx(alone.metrics["test"]["gauc"], abs=0.03)
@@ -33,6 +38,30 @@ def test_two_processes_share_the_samples_and_agree_on_the_weights(together):
     tested = pq.read_table(folder / "model" / "test_predictions.parquet")
     assert model.predict(tested) == pytest.approx(scores(folder / "model"), abs=1e-5)
     assert model.evaluate(folder / "events") == pytest.approx(metrics["test"], abs=1e-5)
+
+
+def test_gradients_are_summed_with_an_idle_process_and_no_thread_is_left():
+    torchrun = [sys.executable, *TORCHRUN, "--nproc-per-node=3", f"--master-port={free_port()}"]
+    done = subprocess.run(
+        [*torchrun, Path(__file__).with_name("three_ranks.py")], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("summed") == done.stdout.count("joined") == 3
+
+
+@pytest.mark.parametrize("processes", [2, 3, 8])
+def test_a_round_is_dealt_out_whole_and_evenly(processes):
+    log = dts.simulate(users=400, items=60, events=8_000, user_skew=1.5).log
+    dataset = Dataset(log, dts.Settings(batch_size=1024))
+    plan = Plan(dataset, dataset.settings, dataset.events(TRAIN))
+    dealt, spreads = [], []
+    for runs in plan.epoch(1, processes):
+        shares = [plan.share(runs, rank, processes) for rank in range(processes)]
+        samples = [len(plan.step(share, 0).label) for share in shares]
+        dealt += shares
+        spreads.append(np.ptp(samples) / np.mean(samples))
+    assert sorted(np.concatenate(dealt)) == sorted(np.concatenate(plan.epoch(1)))
+    assert np.mean(spreads) < 0.1
 
 
 def test_a_lost_worker_stops_the_run_which_resumes_with_no_shared_disk(together, tmp_path):

@@ -19,6 +19,7 @@ from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
 from deeptimestream.record import VALID_FIGURES, Epoch, Metrics
 from deeptimestream.training.checkpoints import Identity, stops_put_off
+from deeptimestream.training.gradients import GradientPool
 from deeptimestream.training.held_out import score_samples
 from deeptimestream.training.plan import Plan, Step
 from deeptimestream.training.run import Run
@@ -49,7 +50,7 @@ def fit(
     """
     run, settings = run or Run(), plan.settings
     run.team.follow_leader(network)
-    rounds = -(-plan.steps // run.team.size)
+    rounds = plan.rounds(run.team.size)
     first = Position(epoch=0 if pretrained or not settings.epochs else 1)
     state = State(Trainer(network, rounds, plan.batch_size, settings.learning_rate), first)
     if run.checkpoints or run.team.size > 1:
@@ -58,7 +59,7 @@ def fit(
         if run.checkpoints:
             run.checkpoints.begin("more" if valid is None else "train", identity, state)
     resumed_at, position = state.trainer.steps, state.position
-    loop = _Loop(state, plan, rounds, progress, run)
+    loop = _Loop(state, plan, rounds, progress, run, GradientPool(run.team, network))
     if resumed_at:
         loop.say(f"Resuming after step {resumed_at:,}.")
     with closing(run.curves):
@@ -82,6 +83,7 @@ class _Loop:
     rounds: int  # in an epoch
     progress: Progress
     run: Run
+    gradients: GradientPool
 
     def run_epoch(self, valid: Samples | None) -> None:
         position, settings = self.state.position, self.plan.settings
@@ -113,8 +115,8 @@ class _Loop:
             f"epoch {position.epoch}", total=self.rounds, completed=position.rounds
         )
         started = time.perf_counter() - position.seconds
-        total, runs = torch.tensor(position.loss, device=device), self.plan.epoch(position.epoch)
-        own = range(position.rounds * team.size + team.rank, self.rounds * team.size, team.size)
+        total = torch.tensor(position.loss, device=device)
+        runs, left = self.plan.epoch(position.epoch, team.size), range(position.rounds, self.rounds)
 
         def take_stock() -> None:
             position.loss = _check_finite(float(total), position.epoch)
@@ -122,7 +124,7 @@ class _Loop:
 
         stopping = False
         with stops_put_off(checkpoints is not None) as stops:
-            for step in prefetch(lambda number: self._step(runs, number), own, device):
+            for step in prefetch(lambda number: self._step(runs[number], number), left, device):
                 loss, stopping = self._learn_from(step, bool(stops))
                 total += loss
                 position.rounds += 1
@@ -140,12 +142,13 @@ class _Loop:
         trainer.fold_into_average()
         take_stock()
         self.progress.remove_task(task)
-        return position.loss / self.plan.steps
+        return position.loss / (self.rounds * team.size)
 
-    def _step(self, runs: list[Array], number: int) -> Step | None:
-        """None in an epoch's last round, for the processes that the steps do not go round to."""
-        earlier = (self.state.position.epoch - 1) * self.plan.steps
-        return self.plan.step(runs[number], earlier + number) if number < len(runs) else None
+    def _step(self, runs: Array, round_number: int) -> Step | None:
+        """None for a process that the round's runs do not go round to."""
+        team, earlier = self.run.team, (self.state.position.epoch - 1) * self.rounds + round_number
+        own = self.plan.share(runs, team.rank, team.size)
+        return self.plan.step(own, earlier * team.size + team.rank) if len(own) else None
 
     def _learn_from(self, step: Step | None, stopping: bool) -> tuple[torch.Tensor, bool]:
         """The round's loss, and whether any process has been told to stop."""
@@ -154,11 +157,11 @@ class _Loop:
         loss = (
             trainer.backward(step) if step and samples else torch.zeros((), device=network.device)
         )
-        loss, (samples, stops) = self.run.team.pool_gradients(network, loss, [samples, stopping])
+        loss, samples, stopping = self.gradients.sum(loss, samples, stopping)
         if samples:
             trainer.update()
         self.state.position.samples += samples
-        return loss, stops > 0
+        return loss, stopping
 
     def _figures_so_far(self) -> dict[str, float | None]:
         position = self.state.position

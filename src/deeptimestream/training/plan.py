@@ -17,6 +17,7 @@ STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
 LEAST_BATCH = 128
 MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
 MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
+SAMPLE_COST = 20  # in pairs
 BLOCK = 1 << 12  # runs that lie together on disk
 BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
 
@@ -68,14 +69,22 @@ class Plan:
 
     def _default_batch_size(self, device: str) -> int:
         some = self.events[:: max(len(self.events) // 4096, 1)]
-        time = self.dataset.time[some]
-        _, low, high = self.feed.histories(Moments(self.dataset.user[some], time, time))
-        pairs = (1 + (high - low).mean()) * (4 if self.settings.base == "dien" else 1)  # its states
+        states = 4 if self.settings.base == "dien" else 1
+        pairs = (1 + self._history_lengths(some).mean()) * states
         most = min(MOST_SAMPLES[device], int(MOST_PAIRS[device] / pairs))
         return max(min(self.samples // STEPS_AN_EPOCH, most), LEAST_BATCH)
 
-    def epoch(self, epoch: int) -> list[Array]:
-        """The runs of each step."""
+    def _history_lengths(self, events: Array) -> Array:
+        time = self.dataset.time[events]
+        _, low, high = self.feed.histories(Moments(self.dataset.user[events], time, time))
+        return high - low
+
+    def rounds(self, processes: int) -> int:
+        """In an epoch. In a round, each process takes a step."""
+        return -(-self.steps // processes)
+
+    def epoch(self, epoch: int, processes: int = 1) -> list[Array]:
+        """The runs of each round."""
         random = np.random.default_rng([self.settings.seed, epoch])
         runs = len(self._starts)
         blocks = random.permutation(-(-runs // BLOCK)) * BLOCK
@@ -83,7 +92,18 @@ class Plan:
             [random.permutation(ranges(group, np.minimum(runs - group, BLOCK)))]
             for group in np.array_split(blocks, -(-len(blocks) // BLOCKS_AT_ONCE))
         )
-        return np.array_split(order, self.steps)
+        return np.array_split(order, self.rounds(processes))
+
+    def share(self, runs: Array, rank: int, processes: int) -> Array:
+        """One process's runs of a round. All wait for the slowest, so the work is dealt evenly."""
+        if processes == 1:
+            return runs
+        lengths = self._lengths[runs]
+        middles = self.events[self._starts[runs] + lengths // 2]
+        cost = lengths * (SAMPLE_COST + self._history_lengths(middles))
+        lap, seat = np.divmod(np.arange(len(runs)), processes)
+        dealt_to = np.where(lap % 2, processes - 1 - seat, seat)  # there and back again
+        return runs[np.argsort(-cost, kind="stable")[dealt_to == rank]]
 
     def step(self, runs: Array, number: int) -> Step:
         dataset, settings = self.dataset, self.settings

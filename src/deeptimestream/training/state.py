@@ -13,7 +13,7 @@ from deeptimestream.training.trainer import Trainer, prefixed, under
 
 class Position(BaseModel):
     epoch: int  # the one under way
-    rounds: int = 0  # done in it; in a round, each process takes one of the plan's steps
+    rounds: int = 0  # done in it; in a round, each process takes a step
     loss: float = 0.0  # summed over those steps
     samples: int = 0
     seconds: float = 0.0

@@ -3,9 +3,10 @@
 import atexit
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from deeptimestream.devices import find_device
 from deeptimestream.disk import on_disk
 from deeptimestream.errors import InputError
 from deeptimestream.network import Network
-from deeptimestream.nn.perceptron import Dice
+from deeptimestream.training.cores import patient_threads, take_own_cores
 
 _FILE_BLOCK = 1 << 26  # bytes
 
@@ -46,8 +47,7 @@ class Team:
         if own.type == "cuda":
             torch.cuda.set_device(own)
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
-            atexit.register(dist.destroy_process_group)
+            _connect(own)
         return cls(own, dist.get_rank(), dist.get_world_size())
 
     @property
@@ -56,7 +56,7 @@ class Team:
         return self.rank == 0
 
     def check_same(self, digest: str) -> None:
-        digests = self._gather(torch.tensor(list(digest.encode()), device=self.device))
+        digests = self.gather(torch.tensor(list(digest.encode()), device=self.device))
         if (digests != digests[0]).any():
             raise InputError(
                 "The processes of this run differ in their data or settings. Give every machine "
@@ -71,53 +71,16 @@ class Team:
         if self.size == 1:
             return own
         total = torch.tensor(own, device=self.device)
-        self._call(dist.all_reduce, total)
+        self.sum_in_place(total)
         return total.cpu().numpy()
 
-    @torch.no_grad()
-    def pool_gradients(
-        self, network: Network, loss: Tensor, tallies: list[int]
-    ) -> tuple[Tensor, list[int]]:
-        """Sum the gradients, `loss` and `tallies`, and average Dice's running statistics.
+    def sum_in_place(self, own: Tensor) -> None:
+        self._call(dist.all_reduce, own)
 
-        A process with no batch takes part with zeros.
-        """
-        if self.size == 1:
-            return loss, tallies
-        tables = [table.weight for table in network.tables.values()]
-        sparse = [_touched_rows(table) for table in tables]
-        gradients = []
-        for name, parameter in network.named_parameters():
-            if not name.startswith("embeddings."):
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                gradients.append(parameter.grad)
-        dice = (module for module in network.modules() if isinstance(module, Dice))
-        statistics = [buffer.div_(self.size) for module in dice for buffer in module.buffers()]
-        counts = np.zeros((self.size, len(tables) + len(tallies)), dtype=np.float32)
-        counts[self.rank] = *map(len, sparse), *tallies
-        shared_counts = network.tensor(counts)
-        self._sum_in_place([*gradients, *statistics, loss, shared_counts])
-        by_rank = shared_counts.long().cpu()
-        self._pool_rows(tables, sparse, by_rank[:, : len(tables)])
-        return loss, by_rank[:, len(tables) :].sum(0).tolist()
-
-    def _sum_in_place(self, tensors: list[Tensor]) -> None:
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        self._call(dist.all_reduce, flat)
-        for tensor, total in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(total.view_as(tensor))
-
-    def _pool_rows(self, tables: Sequence[Tensor], own: list[Tensor], counts: Tensor) -> None:
-        """NCCL cannot sum sparse tensors, so everyone's rows go to everyone, in one message."""
-        sizes = counts * torch.tensor([rows.shape[1] for rows in own])  # [processes, tables]
-        padding = own[0].new_zeros(int(sizes.sum(1).max() - sizes[self.rank].sum()))
-        messages = self._gather(torch.cat([*(rows.view(-1) for rows in own), padding]))
-        pieces = [m[: sum(s)].split(s) for m, s in zip(messages, sizes.tolist(), strict=True)]
-        for table, parts in zip(tables, zip(*pieces, strict=True), strict=True):
-            rows = torch.cat(parts).view(-1, 1 + table.shape[1])
-            index, values = rows[None, :, 0].long(), rows[:, 1:].contiguous().view(torch.float32)
-            table.grad = torch.sparse_coo_tensor(index, values, table.shape, check_invariants=False)
+    def gather(self, own: Tensor) -> Tensor:  # [processes, len(own)]
+        everyones = own.new_empty(self.size, len(own))
+        self._call(dist.all_gather, list(everyones), own)
+        return everyones if self.size > 1 else own[None]
 
     @contextmanager
     def leaders_file(self, path: Path | None) -> Iterator[Path | None]:
@@ -138,11 +101,6 @@ class Team:
                         file.write(block.cpu().numpy().data)
             yield own
 
-    def _gather(self, own: Tensor) -> Tensor:  # [processes, len(own)]
-        everyones = own.repeat(self.size, 1)
-        self._call(dist.all_gather, list(everyones), own)
-        return everyones
-
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
         if self.size == 1:
             return
@@ -153,9 +111,15 @@ class Team:
             raise ConnectionError(f"Another process of this run was lost ({cause}).") from error
 
 
-def _touched_rows(table: Tensor) -> Tensor:
-    """For each row with a gradient, as int32: its number, then the bits of that gradient."""
-    if table.grad is None:
-        return table.new_empty(0, 1 + table.shape[1], dtype=torch.int32)
-    gradient = table.grad.coalesce()
-    return torch.cat([gradient.indices().T.int(), gradient.values().view(torch.int32)], dim=1)
+def _connect(device: torch.device) -> None:
+    # Optimisers import this module, whose default arguments would then keep the group for ever.
+    # Its threads would outlive the interpreter, and now and then abort a run that has finished.
+    import_module("torch.distributed.nn")
+    if device.type == "cuda":
+        dist.init_process_group("nccl")
+    else:
+        if "LOCAL_WORLD_SIZE" in os.environ:
+            take_own_cores(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+        with patient_threads():
+            dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)

@@ -24,9 +24,8 @@ class Trainer:
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
-        dense = [p for name, p in network.named_parameters() if not name.startswith("embeddings.")]
         self._rate = rate or settings.learning_rate
-        self.dense = torch.optim.Adam(dense, self._rate, fused=True)
+        self.dense = torch.optim.Adam(network.dense_parameters(), self._rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps = 0
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
