@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import duckdb
@@ -35,18 +36,17 @@ class OnDisk(Keep):
 
     def join(self, blocks: Iterable[Sequence[Array]]) -> list[Array]:
         with ExitStack() as stack:
-            files: list = []
-            for block in blocks:
-                files = files or [
-                    stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for _ in block
-                ]
-                for file, column in zip(files, block, strict=True):
-                    file.write(np.ascontiguousarray(column))  # a full disk raises, unlike a mapping
+            first = next(blocks := iter(blocks))
+            files = [stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for _ in first]
+            for block in chain([first], blocks):
+                for file, like, column in zip(files, first, block, strict=True):
+                    # Written, not mapped, so that a full disk raises an error and not a signal.
+                    file.write(column.astype(like.dtype, "C", casting="safe", copy=False).data)
             return [
                 np.asarray(np.memmap(file, like.dtype)).reshape(-1, *like.shape[1:])
                 if file.tell()
                 else like
-                for file, like in zip(files, block, strict=True)
+                for file, like in zip(files, first, strict=True)
             ]
 
     def table(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:

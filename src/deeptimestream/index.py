@@ -35,10 +35,11 @@ class Index:
         if not self._used:
             return
         folder.mkdir()
-        for group, columns in enumerate(self._used.values()):
+        checksums: dict[str, list[int]] = {name: [] for name in self._used}
+        for group, (name, columns) in enumerate(self._used.items()):
             for number, column in enumerate(columns):
                 np.save(folder / f"{group}-{number}.npy", column)
-        checksums = {name: list(map(_checksum, columns)) for name, columns in self._used.items()}
+                checksums[name].append(_checksum(column))
         manifest = {"format": FORMAT, "groups": list(checksums.items())}
         (folder / _MANIFEST).write_text(json.dumps(manifest))
 

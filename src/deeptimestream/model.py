@@ -1,10 +1,8 @@
 """A trained model, in users' terms: their ids, their times, their files."""
 
-import copy
 import html
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from os import PathLike
@@ -13,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from deeptimestream.arrays import Array, stable_order
+from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.batches import Rows
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.feed import Feed
@@ -24,6 +22,7 @@ from deeptimestream.data.log import EventLog
 from deeptimestream.data.merge import merge_logs
 from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST
+from deeptimestream.data.storage import load_table
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
 from deeptimestream.errors import InputError
@@ -36,7 +35,7 @@ from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.names import key
 from deeptimestream.record import Metrics, Record
-from deeptimestream.scoring import best_first, score_items, score_rows
+from deeptimestream.scoring import best_first, score_candidates, score_items, score_rows
 from deeptimestream.units import format_time
 
 Time = str | int | float | datetime
@@ -56,11 +55,11 @@ class Model:
         vocabularies: Vocabularies,
         log: EventLog,
         record: Record,
-        test_predictions: pa.Table | None = None,
+        predictions: pa.Table | pq.ParquetFile | None = None,
         trained_on: Dataset | None = None,
     ) -> None:
         self.network, self.vocabularies, self.log = network, vocabularies, log
-        self.record, self.test_predictions = record, test_predictions
+        self.record, self._predictions = record, predictions
         self.settings, self.schema = network.settings, log.schema
         if trained_on is not None and self.settings.protocol != "paper":
             self.dataset = trained_on  # its index serves for scoring too
@@ -69,6 +68,12 @@ class Model:
     def metrics(self) -> dict[str, Metrics]:
         """`valid`, `test` and `train`, as in metrics.json."""
         return self.record.metrics
+
+    @cached_property
+    def test_predictions(self) -> pa.Table | None:
+        """As in test_predictions.parquet, which is read only now: it may be long."""
+        stored = self._predictions
+        return load_table(stored) if isinstance(stored, pq.ParquetFile) else stored
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -87,7 +92,7 @@ class Model:
     def with_events(self, events: Source | EventLog) -> "Model":
         """The same weights, with newer events to take histories and counts from."""
         log = merge_logs(self.log, self.read(events, overlapping=True))
-        return Model(self.network, self.vocabularies, log, self.record, self.test_predictions)
+        return Model(self.network, self.vocabularies, log, self.record, self._predictions)
 
     def read(
         self,
@@ -115,22 +120,9 @@ class Model:
 
         Each row sees only events before its own time, from the model's log and from `events`.
         """
-        model = self if events is None else self.with_events(events)
-        return model.score_log(read_candidates(candidates, self.schema)[1])
-
-    def score_log(self, candidates: EventLog) -> Array:
-        entities = copy.deepcopy(self.feed.entities)  # newcomers are known for this call only
-        users = entities.add_users(candidates.user_ids, candidates.user_attributes)
-        items = entities.add_items(candidates.item_ids, candidates.item_attributes)
-        context = None
-        if "context" in self.vocabularies:
-            context = self.vocabularies["context"].encode(candidates.context)
-        rows = Rows(users[candidates.user], items[candidates.item], candidates.time, context)
-        order = stable_order(rows.user, rows.time)
-        feed = replace(self.feed, entities=entities)
-        scores = np.empty(len(order))
-        scores[order] = score_rows(self.network, feed, rows.take(order))
-        return scores
+        log = read_candidates(candidates, self.schema)
+        feed = (self if events is None else self.with_events(events)).feed
+        return score_candidates(self.network, feed, self.vocabularies.get("context"), log)
 
     def rank(
         self,

@@ -15,8 +15,8 @@ from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.storage import (
     load_log,
-    load_table,
     load_vocabularies,
+    open_table,
     save_index,
     save_log,
     save_vocabularies,
@@ -38,7 +38,7 @@ class Parts(NamedTuple):
     vocabularies: Vocabularies
     log: EventLog
     record: Record
-    test_predictions: pa.Table | None
+    test_predictions: pa.Table | pq.ParquetFile | None  # a file when read, a table to write
 
 
 class _Manifest(BaseModel):
@@ -108,7 +108,7 @@ def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
             f"The weights in {folder} do not fit {' and '.join(own.names.values())}. Pass "
             f"{' and '.join(manifest.own.values())} as at training. {' '.join(str(error).split())}"
         ) from None
-    predictions = load_table(folder / PREDICTIONS) if (folder / PREDICTIONS).is_file() else None
+    predictions = open_table(folder / PREDICTIONS) if (folder / PREDICTIONS).is_file() else None
     return Parts(network.eval(), vocabularies, log, manifest.record, predictions)
 
 

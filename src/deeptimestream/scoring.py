@@ -1,12 +1,17 @@
 """From rows to scores."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from deeptimestream.arrays import Array
 from deeptimestream.data.batches import Rows, assemble
 from deeptimestream.data.feed import Feed
-from deeptimestream.data.vocabulary import Bags
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.vocabulary import Bags, Vocabulary
+from deeptimestream.disk import keeper_for
 from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
 
@@ -27,6 +32,24 @@ def score_rows(network: Network, feed: Feed, rows: Rows) -> Array:
         for low, batch in zip(starts, batches, strict=True):
             logits[low : low + most] = network(batch).logits
     return logits.cpu().double().sigmoid_().numpy()
+
+
+def score_candidates(
+    network: Network, feed: Feed, context: Vocabulary | None, log: EventLog
+) -> Array:
+    """For rows in any order and of any number, under ids of their own."""
+    entities, keep = copy.deepcopy(feed.entities), keeper_for(len(log))
+    users = entities.add_users(log.user_ids, log.user_attributes)
+    items = entities.add_items(log.item_ids, log.item_attributes)
+    feed = replace(feed, entities=entities)  # newcomers are known for this call only
+    bags = None if context is None else context.encode_all(log.context, keep)
+    rows = Rows(log.user, log.item, log.time, bags)
+    order, scores = keep.order(log.user, log.time), keep.zeros(len(log), np.float64)
+    for block in keep.blocks(len(log)):
+        some = rows.take(order[block])
+        some = some._replace(user=users[some.user], item=items[some.item])
+        scores[order[block]] = score_rows(network, feed, some)
+    return scores
 
 
 def score_items(

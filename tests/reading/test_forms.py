@@ -18,6 +18,7 @@ from reading.helpers import HEADER, T0, csv_text, events, items_of, rows_of
 from tiny import is_mapped
 
 from deeptimestream.reading import read_candidates, read_events
+from deeptimestream.reading.echo import rows_as_given
 
 IDS = ["007", "7", "Søren", "Zoë €", "a,b;c", 'say "hi"', "NA", "-5", "16777217", "x|y", "1e3"]
 TIMES = [
@@ -122,7 +123,7 @@ def test_any_form_reads_back_the_same(seed, tmp_path):
     side = save(rng, tmp_path / "items", ["item_id", "category", "price", "tags"], side)
 
     log = read_events(files, items=side, context=["bid"])
-    given, candidates = read_candidates(files, log.schema)
+    given, candidates = rows_as_given(files, log.schema), read_candidates(files, log.schema)
 
     assert rows_of(log) == truth
     assert items_of(log) == items

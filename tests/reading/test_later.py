@@ -9,6 +9,7 @@ from reading.helpers import T0, events, items_of, rows_of, users_of
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading import read_candidates, read_events, read_more, write_table
+from deeptimestream.reading.echo import rows_as_given
 
 TRAINING = {"who": ["a", "b", "bot"], "item": [1, 2, 2], "ts": [T0] * 3, "stars": [1, 5, 5]}
 
@@ -50,9 +51,13 @@ def test_labels_must_match_the_kind_of_model(schema):
     assert read_more(events(label=[1, 1]), Schema()).label is None
 
 
+def given_and_read(source, schema):
+    return rows_as_given(source, schema), read_candidates(source, schema)
+
+
 def test_candidates_come_back_as_given_and_unfiltered(schema, write):
     path = write("Who;Item;TS;tab;price;note\nbot;007;1 Jan 2027;1;2,5; x\n")
-    given, log = read_candidates(path, schema)
+    given, log = given_and_read(path, schema)
     assert list(given.to_pylist()[0].values()) == ["bot", "007", "1 Jan 2027", "1", "2,5", " x"]
     assert rows_of(log) == [("bot", "007", T0 * 10**6, "1")]
     assert items_of(log)["007"]["price"] == 2.5
@@ -61,7 +66,7 @@ def test_candidates_come_back_as_given_and_unfiltered(schema, write):
 def test_candidates_need_their_context_but_no_rows(schema, write):
     with pytest.raises(InputError, match="no column 'tab'"):
         read_candidates(events(), schema)
-    given, log = read_candidates(write("user_id,item_id,timestamp,tab\n"), schema)
+    given, log = given_and_read(write("user_id,item_id,timestamp,tab\n"), schema)
     assert (given.shape, len(log), log.context.column_names) == ((0, 4), 0, ["tab"])
 
 
@@ -71,7 +76,7 @@ IDS = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "'=x", "'-5", "-5", "'plain", "007", 
 @pytest.mark.parametrize("name", ["scores.csv", "scores.tsv.gz", "scores.parquet"])
 def test_written_ids_read_back_the_same(name, tmp_path):
     write_table(pa.table(events(user_id=IDS, tags=[["=a"]] * len(IDS))), tmp_path / name)
-    given, log = read_candidates(tmp_path / name, Schema(item_attributes={"tags": "multi"}))
+    given, log = given_and_read(tmp_path / name, Schema(item_attributes={"tags": "multi"}))
     assert given["user_id"].to_pylist() == [row[0] for row in rows_of(log)] == IDS
     assert items_of(log)["i0"] == {"tags": ["=a"]}
     assert [path.name for path in tmp_path.iterdir()] == [name]
@@ -108,4 +113,4 @@ def test_a_failed_write_leaves_the_old_file(write, tmp_path, monkeypatch):
 
 def test_candidates_in_memory_keep_their_types():
     rows = [{"user_id": 7, "item_id": "007", "timestamp": T0}]
-    assert read_candidates(rows, Schema())[0].to_pylist() == rows
+    assert rows_as_given(rows, Schema()).to_pylist() == rows

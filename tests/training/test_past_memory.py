@@ -9,11 +9,13 @@ from tiny import is_mapped
 from training.processes import run, write_log
 
 import deeptimestream as dts
-from deeptimestream import candidates, disk, index
-from deeptimestream.arrays import Keep
+from deeptimestream import disk, index
 from deeptimestream.counters import counter
 from deeptimestream.data import vocabulary
+from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.splits import TEST, TRAIN
 from deeptimestream.reading import parquet, sources
+from deeptimestream.training import plan
 
 QUICK = {"base": "dnn", "epochs": 1, "progress": False}
 
@@ -58,7 +60,6 @@ def test_working_in_blocks_on_disk_changes_nothing(tmp_path, monkeypatch, impres
 
 def forbid_indexing(monkeypatch):
     monkeypatch.delattr(disk.OnDisk, "order")
-    monkeypatch.delattr(Keep, "order")
     monkeypatch.delattr(counter, "_fill_checkpoints")
 
 
@@ -133,12 +134,27 @@ def test_large_files_are_read_on_disk(prepared, monkeypatch):
         assert np.array_equal(log.time, model.log.time)
 
 
+def test_an_epoch_reads_a_window_of_the_log_at_a_time_however_few_its_events(monkeypatch):
+    monkeypatch.setattr(plan, "WINDOW", 5_000)
+    monkeypatch.setattr(plan, "BLOCKS_A_WINDOW", 5)
+    log = dts.simulate(users=2_000, items=40, events=50_000).log
+    dataset = Dataset(log, dts.Settings())
+    for part in TRAIN, TEST:  # most events, and a few of each user's
+        made = plan.Plan(dataset, dataset.settings, dataset.events(part))
+        order = np.concatenate(made.epoch(1))
+        assert sorted(order) == list(range(len(order)))
+        pages = np.unique(made.events[made._starts[order[: len(order) // 10]]] // 100)
+        assert len(pages) < 0.2 * len(log) / 100
+        assert np.ptp(pages) > 0.3 * len(log) / 100
+
+
 def test_a_few_values_are_found_among_many():
     random = np.random.default_rng(0)
     known = random.permutation(20_000).astype(str).tolist()
     values = [None, *random.integers(25_000, size=300).astype(str).tolist()]
     places = {name: place for place, name in enumerate(known)}
     found = vocabulary.positions_in(pa.array(known), pa.array(values))
+    assert found.dtype == np.int32
     assert found.tolist() == [places.get(value, -1) for value in values]
 
 
@@ -146,7 +162,10 @@ def test_a_large_file_of_candidates_is_scored_in_blocks(tmp_path, monkeypatch):
     table = dts.simulate(users=60, items=40, events=1_000).table()
     model, rows = dts.train(table, **QUICK), table.take(np.random.default_rng(0).permutation(900))
     model.save(tmp_path / "model")
-    monkeypatch.setattr(candidates, "WHOLE_UP_TO", 0)
+    expected = model.predict(rows)
+    monkeypatch.setattr(sources, "LARGE_BYTES", 0)
+    monkeypatch.setattr(disk, "LARGE", 0)
+    monkeypatch.setattr(disk, "BLOCK", 333)
     monkeypatch.setattr(parquet, "BATCH_ROWS", 400)
     command = (
         "predict",
@@ -159,11 +178,11 @@ def test_a_large_file_of_candidates_is_scored_in_blocks(tmp_path, monkeypatch):
     run(*command)
     scored = pq.read_table(tmp_path / "o.parquet")
     assert scored.drop_columns("score") == rows
-    assert scored["score"].to_numpy() == pytest.approx(model.predict(rows), abs=1e-6)
+    assert scored["score"].to_numpy() == pytest.approx(expected, abs=1e-6)
 
     users = pa.array([*rows["user_id"].to_pylist()[:-1], None])
     pq.write_table(rows.set_column(0, "user_id", users), tmp_path / "in.parquet")
-    with pytest.raises(dts.InputError, match=r"in\.parquet, after row 800: .* row 100"):
+    with pytest.raises(dts.InputError, match=r"in\.parquet, row 900"):
         run(*command)
     assert pq.read_table(tmp_path / "o.parquet") == scored
 

@@ -47,18 +47,18 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Score candidates. Each row sees only the events before its own time."""
-    from deeptimestream.candidates import scored_rows
     from deeptimestream.disk import scratch
     from deeptimestream.model import load
     from deeptimestream.reading import write_table
+    from deeptimestream.reading.echo import rows_as_given, with_scores
 
     with scratch(out):
         model = load(folder, device)
-        rows = scored_rows(model.with_events(events) if events else model, candidates)
-        write_table(rows, out)
+        scores = model.predict(candidates, events or None)
+        write_table(with_scores(rows_as_given(candidates, model.schema), scores), out)
     if as_json:
-        print(json.dumps({"rows": len(rows), "out": str(out)}))
-    note(f"Wrote {len(rows):,} scores to {out}.")
+        print(json.dumps({"rows": len(scores), "out": str(out)}))
+    note(f"Wrote {len(scores):,} scores to {out}.")
 
 
 def rank(

@@ -106,14 +106,14 @@ def update(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model on new events, then let it learn from them."""
-    from deeptimestream.model import load
     from deeptimestream.training.update import update
 
     with working_beside(out, resume, memory_limit) as site:
-        model = load(folder)
         model = update(
-            model,
-            model.read(events, items=items, users=users, overlapping=True),
+            folder,
+            events,
+            items=items,
+            users=users,
             learning_rate=learning_rate,
             device=device,
             run_folder=site.run_folder,

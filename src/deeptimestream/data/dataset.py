@@ -86,8 +86,7 @@ class Dataset:
         """A bag for each event, in the log's order."""
         if "context" not in self.vocabularies:
             return None
-        encode, table = self.vocabularies["context"].encode, self.log.context
-        return Bags.of_blocks((encode(table[b]) for b in self.keep.blocks(len(table))), self.keep)
+        return self.vocabularies["context"].encode_all(self.log.context, self.keep)
 
     @cached_property
     def negatives(self) -> Negatives | None:

@@ -51,7 +51,7 @@ def load_log(folder: Path) -> EventLog:
     for name, table in (("user", users), ("item", items)):
         if columns[name].min() < 0 or columns[name].max() >= len(table):
             raise ValueError(f"{name}.npy refers to ids that are not there")
-    context = load_table(folder / "context.parquet") if schema.context else pa.table({})
+    context = load_table(open_table(folder / "context.parquet")) if schema.context else pa.table({})
     log = EventLog(
         user_ids=users[_ID].combine_chunks(),
         item_ids=items[_ID].combine_chunks(),
@@ -68,10 +68,13 @@ def load_log(folder: Path) -> EventLog:
     return log
 
 
-def load_table(path: Path) -> pa.Table:
-    """A Parquet file that may be as long as a log."""
-    with pq.ParquetFile(path, pre_buffer=False) as file:
-        return keeper_for(file.metadata.num_rows).table(file.schema_arrow, file.iter_batches())
+def open_table(path: Path) -> pq.ParquetFile:
+    return pq.ParquetFile(path, pre_buffer=False)
+
+
+def load_table(file: pq.ParquetFile) -> pa.Table:
+    """It may be as long as a log."""
+    return keeper_for(file.metadata.num_rows).table(file.schema_arrow, file.iter_batches())
 
 
 def save_vocabularies(vocabularies: Vocabularies, path: Path) -> None:

@@ -50,7 +50,7 @@ def positions_in(known: pa.Array, values: pa.Array) -> Array:
     """Where each value is among the distinct `known`, or -1."""
     if len(known) > _FEW + 4 * len(values):  # a pass over them is far cheaper than a hash table
         present = np.flatnonzero(pc.is_in(known, value_set=values))
-        return np.append(present, -1)[positions_in(known.take(present), values)]
+        return np.append(present, -1).astype(np.int32)[positions_in(known.take(present), values)]
     return pc.index_in(values, value_set=known).fill_null(-1).to_numpy()
 
 
@@ -151,6 +151,10 @@ class Vocabulary:
         order = stable_order(cells)
         offsets = offsets_of(np.bincount(cells, minlength=len(table)))
         return Bags(offsets, rows[order], weights[order] / np.float32(len(self.fields) ** 0.5))
+
+    def encode_all(self, table: pa.Table, keep: Keep) -> Bags:
+        """`encode` for a table as long as a log."""
+        return Bags.of_blocks((self.encode(table[b]) for b in keep.blocks(len(table))), keep)
 
     def forget(self, bags: Bags, share: float, random: np.random.Generator) -> None:
         """Make some tokens unknown, in place. That is how the unknown rows get trained."""

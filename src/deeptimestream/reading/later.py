@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-import pyarrow as pa
-
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.repeats import without_replaced
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import assemble, number_entities
 from deeptimestream.reading.checks import refuse_spreadsheet_days
-from deeptimestream.reading.columns import as_labels, as_text
-from deeptimestream.reading.memory import table_sheet
+from deeptimestream.reading.columns import as_labels
 from deeptimestream.reading.names import key, known_keys
 from deeptimestream.reading.roles import later_roles
 from deeptimestream.reading.sheet import Sheet
@@ -52,13 +49,14 @@ def read_more(
     return without_replaced(log, [sum(islice(each, len(export))) for export in exports])
 
 
-def read_candidates(source: Source, schema: Schema) -> tuple[pa.Table, EventLog]:
-    """Rows to score: as they were given, and as an unlabelled log in the same order."""
-    sheets = open_sheets(source, "the candidates table", known_keys(schema.columns.values()))
-    tables = [_whole(sheet) for sheet in sheets]
+def candidate_sheets(source: Source, schema: Schema) -> list[Sheet]:
+    return open_sheets(source, "the candidates table", known_keys(schema.columns.values()))
+
+
+def read_candidates(source: Source, schema: Schema) -> EventLog:
+    """Rows to score, as an unlabelled log in the same order."""
     unlabelled = schema.model_copy(update={"labelled": False, "click_if": None, "keep_if": None})
-    in_memory = [table_sheet(s.name, table) for s, table in zip(sheets, tables, strict=True)]
-    return _stack(tables), _read(in_memory, unlabelled)[0]
+    return _read(candidate_sheets(source, schema), unlabelled, folder=folder_for(source))[0]
 
 
 def _read(
@@ -97,29 +95,3 @@ def _refuse_labels(sheets: Sequence[Sheet], schema: Schema) -> None:
                 f"{sheet.name} has non-clicks in {label!r}, but the model was trained on clicks "
                 "alone and would count them as clicks. Remove those rows."
             )
-
-
-def _whole(sheet: Sheet) -> pa.Table:
-    batches = [rows.batch.select(sheet.columns) for rows in sheet.batches(sheet.columns)]
-    if not batches:
-        return pa.table({name: pa.array([], pa.string()) for name in sheet.columns})
-    return pa.Table.from_batches(batches)
-
-
-def _stack(tables: Sequence[pa.Table]) -> pa.Table:
-    """One table. A column becomes text if the files give it different types."""
-    types: dict[str, set[pa.DataType]] = {}
-    headers: dict[str, str] = {}
-    for field in (field for table in tables for field in table.schema):
-        types.setdefault(key(field.name), set()).add(field.type)
-        headers.setdefault(key(field.name), field.name)
-    parts = [
-        {
-            headers[key(name)]: column
-            if len(types[key(name)]) == 1
-            else as_text(column.combine_chunks())
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
-        for table in tables
-    ]
-    return pa.concat_tables(map(pa.table, parts), promote_options="default")

@@ -31,10 +31,6 @@ def memory_sheet(source: Any, name: str) -> Sheet:
         ) from None
     if not table.num_columns:
         raise InputError(f"There is nothing in {name}. It needs at least one row.")
-    return table_sheet(name, table)
-
-
-def table_sheet(name: str, table: pa.Table) -> Sheet:
     return Sheet(name, table.column_names, lambda _: iter(table.to_batches(BATCH_ROWS)))
 
 

@@ -1,7 +1,7 @@
 """From what the user passed (paths, folders, tables in memory) to sheets."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -58,14 +58,11 @@ def each_once(source: Source) -> Source:
     return list(dict.fromkeys(_paths(source))) or source
 
 
-def bytes_in(source: Source) -> int:
-    """The size of its files."""
-    return sum(file.stat().st_size for path in _paths(source) for file in _all_files(path))
-
-
 def folder_for(source: Source) -> Path | None:
     """Where to work through files that memory may not hold."""
-    return (on_disk().folder or Path(gettempdir())) if bytes_in(source) > LARGE_BYTES else None
+    files = (file for path in _paths(source) for file in (path, *path.rglob("*")))
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    return (on_disk().folder or Path(gettempdir())) if size > LARGE_BYTES else None
 
 
 def _paths(source: Source) -> list[Path]:
@@ -75,10 +72,6 @@ def _paths(source: Source) -> list[Path]:
     if isinstance(source, list | tuple) and all(isinstance(p, str | os.PathLike) for p in source):
         return [Path(path).expanduser() for path in source]
     return []
-
-
-def _all_files(path: Path) -> Iterator[Path]:
-    return filter(Path.is_file, [path, *path.rglob("*")])
 
 
 def _visible_files(folder: Path) -> list[Path]:

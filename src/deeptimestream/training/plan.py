@@ -18,8 +18,10 @@ LEAST_BATCH = 128
 MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
 MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
 SAMPLE_COST = 20  # in pairs
-BLOCK = 1 << 12  # runs that lie together on disk
-BLOCKS_AT_ONCE = 128  # that are shuffled together, so that a large log is not read at random
+# So that a large log is not read at random, an epoch goes through it a window at a time.
+WINDOW = 1 << 22  # events of the log, in blocks from all over it
+BLOCKS_A_WINDOW = 128  # at the least
+LONGEST_BLOCK = 1 << 12  # runs
 
 NOISE = 256  # negatives of the auxiliary losses, shared by a batch
 POPULAR = 1 << 21  # events that they are drawn from: a large log is not read at random for them
@@ -86,11 +88,14 @@ class Plan:
     def epoch(self, epoch: int, processes: int = 1) -> list[Array]:
         """The runs of each round."""
         random = np.random.default_rng([self.settings.seed, epoch])
-        runs = len(self._starts)
-        blocks = random.permutation(-(-runs // BLOCK)) * BLOCK
+        runs, windows = len(self._starts), max(len(self.dataset.log) // WINDOW, 1)
+        size = LONGEST_BLOCK
+        if windows > 1:
+            size = min(-(-runs // (windows * BLOCKS_A_WINDOW)), size)
+        blocks = random.permutation(-(-runs // size)) * size
         (order,) = self.dataset.keep.join(
-            [random.permutation(ranges(group, np.minimum(runs - group, BLOCK)))]
-            for group in np.array_split(blocks, -(-len(blocks) // BLOCKS_AT_ONCE))
+            [random.permutation(ranges(window, np.minimum(runs - window, size)))]
+            for window in np.array_split(blocks, windows)
         )
         return np.array_split(order, self.rounds(processes))
 

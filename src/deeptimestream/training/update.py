@@ -35,6 +35,8 @@ def update(
     model: Model | Folder,
     events: EventLog | Source,
     *,
+    items: Source = None,
+    users: Source = None,
     learning_rate: float | None = None,
     device: str = "cpu",
     progress: bool = True,
@@ -46,17 +48,17 @@ def update(
     """A model that has also learned from `events`, and from any that `model` had held out.
 
     Events that it already has count once. `metrics["update"]["before"]` is how `model` did on the
-    new ones, which also becomes `metrics["test"]`. `learning_rate` is by default the model's
-    own, and the other keywords are those of `train`.
+    new ones, which also becomes `metrics["test"]`. `items` and `users` describe newcomers.
+    `learning_rate` is by default the model's own, and the other keywords are those of `train`.
     """
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
     recipe, started = _recipe(model, learning_rate), time.perf_counter()
-    given = model.read(events, overlapping=True)
+    given = model.read(events, items=items, users=users, overlapping=True)
     log, news = merge_with_news(model.log, given)
     network, dataset = _grow(model, log)
     network, news = network.to(run.team.device), dataset.keep.take(news, dataset.order)
-    metrics, predictions = dict(model.metrics), model.test_predictions
+    metrics = dict(model.metrics)
 
     # Growing changes no score, so these are the old model's.
     unseen = dataset.keep.where(np.logical_and, news, dataset.is_sample)
@@ -65,19 +67,20 @@ def update(
     if len(samples.label):
         scores = score_samples(network, feed, samples, run.team)
         metrics["test"] = before = summarise(samples.rows.user, samples.label, scores)
-        predictions = prediction_table(log, samples, scores)
+    predictions = prediction_table(log, samples, scores) if before else model.test_predictions
     new = int(news.sum())
     metrics["update"] = {"new_events": new, "repeated_events": len(given) - new, "before": before}
 
     unlearned = news | _held_out(model, dataset, ~news)
-    prepare_seconds = time.perf_counter() - started
+    record, prepare_seconds = model.record, time.perf_counter() - started
+    del model, given  # if they came from files, this frees as much memory as the new tables take
     with progress_bars(progress and run.team.leads) as bars:
         network, effort = _learn(network, dataset, recipe, unlearned, new, bars, run)
     if before and len(samples.label) >= _ENOUGH_ROWS:
         _check_learned(samples.label, scores, score_samples(network, feed, samples, run.team))
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
-    record = model.record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
+    record = record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
     return Model(network, dataset.vocabularies, log, record, predictions, dataset)
 
 
