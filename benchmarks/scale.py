@@ -7,18 +7,21 @@ Usage: python benchmarks/scale.py memory --events 100_000_000 --cap 6
        python benchmarks/scale.py processes --data DIR
        python benchmarks/scale.py updates --data DIR
 
-Memory is anonymous resident memory, read from /proc, so mapped files are left aside.
+Memory is anonymous resident memory, read from /proc, so mapped files are left aside. For a
+cap that counts them too, run this in a container or control group with that much memory.
 """
 
 import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -27,75 +30,92 @@ import pyarrow.parquet as pq
 from logs import LOGS
 
 import deeptimestream as dts
-from deeptimestream.data.simulator import INDUSTRIAL
-from deeptimestream.units import DAY
+from deeptimestream.data.simulator import END, INDUSTRIAL
+from deeptimestream.units import DAY, SECOND
 
 GIB = 1 << 30
 DTS = [sys.executable, "-m", "deeptimestream"]
 
 
-def watch(arguments: list, cap: float) -> tuple[float, float]:
-    """Run `dts`, and give its seconds and peak GiB. It is killed if it passes `cap`."""
-    started, peak = time.perf_counter(), 0.0
-    with subprocess.Popen([*DTS, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+def watch(command: list, out: Path | None, cap: float) -> float:
+    """Run `dts`, print what it took, and give its seconds. It is killed if it passes `cap`."""
+    disk = Path(command[1]).parent
+    started, used, memory, most_used = time.perf_counter(), shutil.disk_usage(disk).used, 0.0, 0
+    arguments = map(str, [*command, "--out", out] if out else command)
+    with subprocess.Popen([*DTS, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             if found := re.search(r"RssAnon:\s*(\d+) kB", status):
-                peak = max(peak, int(found[1]) * 1024 / GIB)
-            if peak > cap:
+                memory = max(memory, int(found[1]) * 1024 / GIB)
+            if memory > cap:
                 process.kill()
-                raise SystemExit(f"dts {arguments[0]} passed the cap of {cap} GiB.")
-            time.sleep(0.01)
+                raise SystemExit(f"dts {command[0]} passed the cap of {cap} GiB.")
+            most_used = max(most_used, shutil.disk_usage(disk).used - used)
+            time.sleep(0.02)
     if process.returncode:
-        raise SystemExit(f"dts {arguments[0]} failed.")
-    return time.perf_counter() - started, peak
+        raise SystemExit(f"dts {command[0]} failed.")
+    seconds, kept = time.perf_counter() - started, gib_in(out) if out else 0
+    print(
+        f"  {command[0]:<8}{seconds:8.1f} s; GiB: {memory:.2f} of memory and "
+        f"{most_used / GIB:.2f} of disk at the peak, {kept:.2f} kept",
+        flush=True,
+    )
+    return seconds
 
 
-def gib_in(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / GIB
+def gib_in(path: Path) -> float:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) / GIB
 
 
-def simulate_into(folder: Path, events: int, items: int) -> list[Path]:
+def simulate_into(folder: Path, events: int, arguments: argparse.Namespace) -> list[Path]:
     """The paper's numbers of users and categories, or as many as the log has room for."""
     sizes = {
         "events": events,
-        "items": items,
-        "users": min(INDUSTRIAL["users"], events // INDUSTRIAL["min_events"]),
-        "categories": min(INDUSTRIAL["categories"], items // 2),
+        "items": arguments.items,
+        "users": min(arguments.users, events // INDUSTRIAL["min_events"]),
+        "categories": min(INDUSTRIAL["categories"], arguments.items // 2),
     }
     return dts.simulate(**INDUSTRIAL | sizes).write_parquet(folder)
 
 
 def one_epoch(title: str, events: Path, arguments: argparse.Namespace) -> float:
-    """Prepare, then train DNN for an epoch. Gives the seconds for each event."""
+    """Prepare, then train for an epoch. Gives the seconds for each event."""
     rows = sum(pq.read_metadata(file).num_rows for file in events.glob("*.parquet"))
+    limit = ["--memory-limit", arguments.memory_limit] if arguments.memory_limit else []
+    print(f"{title}: {rows:,} events")
     with tempfile.TemporaryDirectory(dir=events.parent) as work:
         prepared, model = Path(work, "prepared"), Path(work, "model")
-        limit = ["--memory-limit", arguments.memory_limit] if arguments.memory_limit else []
-        commands = {
-            prepared: ["prepare", events, *limit],
-            model: ["train", prepared, "--base", "dnn", "--epochs", 1, *limit],
-        }
-        total = 0.0
-        print(f"{title}: {rows:,} events")
-        for out, command in commands.items():
-            seconds, peak = watch([*command, "--out", out], arguments.cap)
-            total += seconds
-            print(
-                f"  {command[0]:<8}{seconds:8.1f} s, peak {peak:.2f} GiB, {gib_in(out):.2f} GiB out"
-            )
+        train = ["train", prepared, "--base", arguments.base, "--epochs", 1, *limit]
+        seconds = watch(["prepare", events, *limit], prepared, arguments.cap)
+        seconds += watch(train, model, arguments.cap)
         metrics = json.loads((model / "metrics.json").read_text())
-    speed = metrics["train"]["samples"] / metrics["train"]["seconds"]
-    print(
-        f"  {total / rows * 1e6:.2f} µs an event in all; epoch at "
-        f"{speed:,.0f} samples/s; GAUC {metrics['test']['gauc']:.4f}"
-    )
-    return total / rows
+        samples, learning = metrics["train"]["samples"], metrics["train"]["seconds"]
+        print(
+            f"  {seconds / rows * 1e6:.2f} µs an event in all; {samples:,} samples in "
+            f"{learning:.0f} s, {samples / learning:,.0f} a second; "
+            f"GAUC {metrics['test']['gauc']:.4f}"
+        )
+        if arguments.use:
+            shutil.rmtree(prepared)
+            use(model, events, arguments.cap)
+    return seconds / rows
+
+
+def use(model: Path, events: Path, cap: float) -> None:
+    """Rank for a user, then score and learn one more day: the log's last, a day later."""
+    last_day = pc.field("timestamp") >= datetime.fromtimestamp((END - DAY) / SECOND, UTC)
+    day, file = pq.read_table(events, filters=last_day), model.with_name("day.parquet")
+    later = pc.add(day["timestamp"], timedelta(days=1))
+    pq.write_table(day.drop_columns("timestamp").append_column("timestamp", later), file)
+    print(f"  with a day of {len(day):,} events:")
+    watch(["rank", model, "--user", "u1"], None, cap)
+    watch(["predict", model, file], model.with_name("scores.parquet"), cap)
+    watch(["update", model, file], model.with_name("updated"), cap)
 
 
 def memory(arguments: argparse.Namespace, work: Path) -> None:
     """Peak memory, time and disk for one log."""
-    simulate_into(work / "events", arguments.events, arguments.items)
+    simulate_into(work / "events", arguments.events, arguments)
     one_epoch("simulated", work / "events", arguments)
 
 
@@ -103,14 +123,14 @@ def growth(arguments: argparse.Namespace, work: Path) -> None:
     """Time for each event, against that in a log a tenth as long."""
     costs = []
     for events in (arguments.events // 10, arguments.events):
-        simulate_into(work / str(events), events, arguments.items)
+        simulate_into(work / str(events), events, arguments)
         costs.append(one_epoch("simulated", work / str(events), arguments))
     print(f"An event costs {costs[1] / costs[0]:.2f} times as much in the longer log.")
 
 
 def skew(arguments: argparse.Namespace, work: Path) -> None:
     """A tenth of the events go to one user, and then to one item."""
-    files = simulate_into(work / "even", arguments.events, arguments.items)
+    files = simulate_into(work / "even", arguments.events, arguments)
     even = one_epoch("as simulated", work / "even", arguments)
     for column in ("user_id", "item_id"):
         (work / column).mkdir()
@@ -195,6 +215,9 @@ def main() -> None:
             events = 10_000_000 if measure is skew else INDUSTRIAL["events"]
             command.add_argument("--events", type=int, default=events)
             command.add_argument("--items", type=int, default=INDUSTRIAL["items"])
+            command.add_argument("--users", type=int, default=INDUSTRIAL["users"])
+            command.add_argument("--base", default="dnn")
+            command.add_argument("--use", action="store_true", help=use.__doc__)
             command.add_argument("--cap", type=float, default=6, metavar="GIB")
             command.add_argument("--memory-limit", metavar="SIZE")
         if measure is updates:
