@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
@@ -77,6 +79,14 @@ def digest(*arrays: Array) -> str:
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(np.ascontiguousarray(array).data)
     return hasher.hexdigest()[:32]
+
+
+def save_array(path: Path, array: Array) -> None:
+    """As `np.save`, whose error on a full disk does not say what is wrong."""
+    array = np.ascontiguousarray(array)
+    with path.open("wb") as file:
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+        file.write(array.data)
 
 
 def stable_order(*keys: Array) -> Array:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deeptimestream.arrays import Array
+from deeptimestream.arrays import Array, save_array
 from deeptimestream.errors import InputError
 
 FORMAT = 1  # goes up whenever a column changes its meaning; other formats are then passed over
@@ -38,7 +38,7 @@ class Index:
         checksums: dict[str, list[int]] = {name: [] for name in self._used}
         for group, (name, columns) in enumerate(self._used.items()):
             for number, column in enumerate(columns):
-                np.save(folder / f"{group}-{number}.npy", column)
+                save_array(folder / f"{group}-{number}.npy", column)
                 checksums[name].append(_checksum(column))
         manifest = {"format": FORMAT, "groups": list(checksums.items())}
         (folder / _MANIFEST).write_text(json.dumps(manifest))

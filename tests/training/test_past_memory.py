@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from training.processes import run, write_log
 
 import deeptimestream as dts
 from deeptimestream import disk, index
+from deeptimestream.arrays import save_array
 from deeptimestream.counters import counter
 from deeptimestream.data import vocabulary
 from deeptimestream.data.dataset import Dataset
@@ -146,6 +148,17 @@ def test_an_epoch_reads_a_window_of_the_log_at_a_time_however_few_its_events(mon
         pages = np.unique(made.events[made._starts[order[: len(order) // 10]]] // 100)
         assert len(pages) < 0.2 * len(log) / 100
         assert np.ptp(pages) > 0.3 * len(log) / 100
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named():
+    with pytest.raises(OSError, match="No space left"):
+        save_array(Path("/dev/full"), np.zeros(100_000))
+
+
+def test_blocks_that_would_not_fit_the_first_ones_type_are_refused():
+    with pytest.raises(TypeError, match="int32"):
+        disk.OnDisk().join([[np.zeros(3, np.int32)], [np.zeros(3, np.int64)]])
 
 
 def test_a_few_values_are_found_among_many():

@@ -1,5 +1,6 @@
 """The `dts` command: arguments in, text out. Each command imports what it needs when it runs."""
 
+import errno
 import sys
 
 import typer
@@ -35,5 +36,7 @@ def main() -> None:
     try:
         app(prog_name="dts")
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        fix = ". Free some beside the output, or in TMPDIR, and try again." if is_full else ""
+        print(f"Error: {error}{fix}", file=sys.stderr)
         sys.exit(2)

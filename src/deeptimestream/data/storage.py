@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from deeptimestream.arrays import save_array
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.schema import Schema
@@ -22,7 +23,7 @@ def save_log(log: EventLog, folder: Path) -> None:
     (folder / "schema.json").write_text(log.schema.model_dump_json(indent=2), encoding="utf-8")
     for name in _COLUMNS:
         if (column := getattr(log, name)) is not None:
-            np.save(folder / f"{name}.npy", column)
+            save_array(folder / f"{name}.npy", column)
     for name, ids, attributes in (
         ("users", log.user_ids, log.user_attributes),
         ("items", log.item_ids, log.item_attributes),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from deeptimestream.arrays import digest
+from deeptimestream.arrays import digest, save_array
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.comparison import Outcome, Run
@@ -72,7 +72,7 @@ class ComparisonFolder:
         folder = self._folder_of(settings)
         with replacing(folder, _OUTCOME) as scratch:
             (scratch / _OUTCOME).write_text(run.outcome.model_dump_json(), encoding="utf-8")
-            np.save(scratch / _SCORES, run.scores)
+            save_array(scratch / _SCORES, run.scores)
         return Run(run.outcome, np.load(folder / _SCORES, mmap_mode="r"))
 
     def _folder_of(self, settings: Settings) -> Path:
