@@ -30,8 +30,8 @@ class Index:
             self._used[name] = self._checked(name) if name in self._saved else build()
         return self._used[name]
 
-    def save(self, folder: Path) -> None:
-        """The columns that have been used, if any."""
+    def save(self, folder: Path, source: dict[str, int]) -> None:
+        """The columns that have been used, if any. `source` has the checksums of the log."""
         if not self._used:
             return
         folder.mkdir()
@@ -40,18 +40,19 @@ class Index:
             for number, column in enumerate(columns):
                 save_array(folder / f"{group}-{number}.npy", column)
                 checksums[name].append(_checksum(column))
-        manifest = {"format": FORMAT, "groups": list(checksums.items())}
+        manifest = {"format": FORMAT, "source": source, "groups": list(checksums.items())}
         (folder / _MANIFEST).write_text(json.dumps(manifest))
 
-    def open(self, folder: Path) -> None:
+    def open(self, folder: Path, source: dict[str, int]) -> None:
         """Map every file now, as the folder may be replaced later. Each is checked when used."""
         if not folder.exists():
             return
         self._folder = folder
         try:
             manifest = json.loads((folder / _MANIFEST).read_bytes())
-            groups = manifest["groups"] if manifest["format"] == FORMAT else []
-            for group, (name, checksums) in enumerate(groups):
+            if manifest["format"] != FORMAT or manifest["source"] != source:
+                return  # such as one that stayed behind when another model was copied over its own
+            for group, (name, checksums) in enumerate(manifest["groups"]):
                 files = (folder / f"{group}-{number}.npy" for number in range(len(checksums)))
                 self._saved[name] = [np.asarray(np.load(f, "r")) for f in files], checksums
         except (OSError, ValueError, LookupError, TypeError, EOFError) as error:

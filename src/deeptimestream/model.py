@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER
@@ -19,21 +18,28 @@ from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import merge_logs
+from deeptimestream.data.merge import merge_logs, merge_overlapping
 from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST
-from deeptimestream.data.storage import load_table
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
 from deeptimestream.folders import replacing
-from deeptimestream.model_folder import MARKER, PREDICTIONS, Parts, read_parts, write_parts
+from deeptimestream.model_folder import (
+    MARKER,
+    PREDICTIONS,
+    Parts,
+    read_parts,
+    read_predictions,
+    write_parts,
+)
 from deeptimestream.network import Network
 from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.names import key
+from deeptimestream.reading.sources import paths_of
 from deeptimestream.record import Metrics, Record
 from deeptimestream.scoring import best_first, score_candidates, score_items, score_rows
 from deeptimestream.units import format_time
@@ -55,7 +61,7 @@ class Model:
         vocabularies: Vocabularies,
         log: EventLog,
         record: Record,
-        predictions: pa.Table | pq.ParquetFile | None = None,
+        predictions: pa.Table | pa.Buffer | None = None,
         trained_on: Dataset | None = None,
     ) -> None:
         self.network, self.vocabularies, self.log = network, vocabularies, log
@@ -73,7 +79,7 @@ class Model:
     def test_predictions(self) -> pa.Table | None:
         """As in test_predictions.parquet, which is read only now: it may be long."""
         stored = self._predictions
-        return load_table(stored) if isinstance(stored, pq.ParquetFile) else stored
+        return read_predictions(stored) if isinstance(stored, pa.Buffer) else stored
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -103,8 +109,10 @@ class Model:
         overlapping: bool = False,
     ) -> EventLog:
         """More events, read as the training log was. See `read_more`."""
-        sides = [name for name, side in (("items", items), ("users", users)) if side is not None]
-        log = events if isinstance(events, EventLog) else open_prepared(events, sides)
+        if overlapping and len(paths := paths_of(events)) > 1:
+            logs = [self.read(path, items=items, users=users, overlapping=True) for path in paths]
+            return merge_overlapping(logs, list(map(len, logs)))
+        log = events if isinstance(events, EventLog) else open_prepared(events)
         if log is None:
             return read_more(events, self.schema, items=items, users=users, overlapping=overlapping)
         for name in ("labelled", "context", "user_attributes", "item_attributes"):
@@ -136,7 +144,7 @@ class Model:
             raise InputError(f"top = {top}: ask for at least one item.")
         time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
         entities, items = self.feed.entities, np.flatnonzero(self.dataset.born < time)
-        code = entities.users.find(pa.array([str(user)]))[0]
+        code = entities.users.code_of(str(user))
         scores = score_items(self.network, self.feed, code, items, time, self.context_bag(context))
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))

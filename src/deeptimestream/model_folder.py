@@ -15,8 +15,8 @@ from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.storage import (
     load_log,
+    load_table,
     load_vocabularies,
-    open_table,
     save_index,
     save_log,
     save_vocabularies,
@@ -38,7 +38,7 @@ class Parts(NamedTuple):
     vocabularies: Vocabularies
     log: EventLog
     record: Record
-    test_predictions: pa.Table | pq.ParquetFile | None  # a file when read, a table to write
+    test_predictions: pa.Table | pa.Buffer | None  # a table to write; when read, the mapped file
 
 
 class _Manifest(BaseModel):
@@ -75,7 +75,7 @@ def write_parts(parts: Parts, folder: Path) -> None:
         checksums=checksums(folder),
     )
     (folder / MARKER).write_text(manifest.model_dump_json(indent=2))
-    save_index(parts.log, folder / "log")
+    save_index(parts.log, folder / "log", manifest.checksums)
     (folder / "metrics.json").write_text(json.dumps(parts.record.metrics, indent=2))
     (folder / CURVES).write_text(curves_csv(map(Epoch.figures, parts.record.curve)))
     if parts.test_predictions is not None:
@@ -97,7 +97,8 @@ def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
 def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
     _check_own(folder, manifest.own, own)
     verify(folder, manifest.checksums)
-    log, vocabularies = load_log(folder / "log"), load_vocabularies(folder / "vocabularies.parquet")
+    log = load_log(folder / "log", manifest.checksums)
+    vocabularies = load_vocabularies(folder / "vocabularies.parquet")
     network = Network(manifest.settings, log.schema, vocabularies, manifest.span, own)
     try:
         network.load_state_dict(load_file(folder / "weights.safetensors"))
@@ -108,8 +109,20 @@ def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
             f"The weights in {folder} do not fit {' and '.join(own.names.values())}. Pass "
             f"{' and '.join(manifest.own.values())} as at training. {' '.join(str(error).split())}"
         ) from None
-    predictions = open_table(folder / PREDICTIONS) if (folder / PREDICTIONS).is_file() else None
+    file = folder / PREDICTIONS
+    predictions = pa.memory_map(str(file)).read_buffer() if file.is_file() else None
     return Parts(network.eval(), vocabularies, log, manifest.record, predictions)
+
+
+def read_predictions(file: pa.Buffer) -> pa.Table:
+    try:
+        return load_table(file)
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # the system's, such as a full disk
+            raise
+        raise InputError(
+            f"The model's {PREDICTIONS} is damaged. Copy it again, or delete it."
+        ) from error
 
 
 def _check_own(folder: Path, saved: dict[str, str], given: Own) -> None:

@@ -6,7 +6,6 @@ import pytest
 import deeptimestream as dts
 from deeptimestream import disk
 from deeptimestream.data.merge import merge_with_news
-from deeptimestream.reading import read_more
 
 NAMES = ["user_id", "item_id", "timestamp", "label", "tab"]
 JOBS = "3f2b8c1e-5d4a-4e6f-9a7b-0c1d2e3f4a5b", "9e8d7c6b-1a2b-4c3d-8e4f-5a6b7c8d9e0f"
@@ -55,23 +54,44 @@ def test_new_events_replace_old_ones_and_are_news_unless_the_label_was_known(ran
         assert not news[: -len(new)].any()
 
 
-def test_of_overlapping_files_the_last_counts_whether_named_or_in_a_folder(random, tmp_path):
-    files, paths = (
-        [crowded(random, 40) for _ in range(3)],
-        [tmp_path / f"{n}.parquet" for n in "abc"],
-    )
+def counted_once(files):
+    """Each key's rows from the last file with a click on it, or else from the last with it."""
+    speaker = {row[:3]: n for n, rows in enumerate(files) for row in rows}
+    speaker |= {row[:3]: n for n, rows in enumerate(files) for row in rows if row[3]}
+    return [row for n, rows in enumerate(files) for row in rows if speaker[row[:3]] == n]
+
+
+@pytest.fixture(scope="module")
+def model():
+    rows = table(crowded(np.random.default_rng(1), 200))
+    rows = rows.set_column(2, "timestamp", [1_700_000_000 + np.arange(200)])
+    return dts.train(dts.read_events(rows, context="tab"), base="dnn", epochs=0, progress=False)
+
+
+def test_overlapping_files_count_once_whether_named_or_in_a_folder(model, random, tmp_path):
+    files, folder = [crowded(random, 40) for _ in range(3)], tmp_path / "files"
+    folder.mkdir()
+    paths = [folder / f"{name}.parquet" for name in "abc"]
     for rows, path in zip(files, paths, strict=True):
         pq.write_table(table(rows), path)
-    schema = dts.read_events(paths, context="tab").schema
-    for source in tmp_path, paths, [paths[0], *paths]:
-        assert rows_of(read_more(source, schema, overlapping=True)) == last_word(files)
-    assert len(read_more(tmp_path, schema)) == 120
+    dts.prepare(dts.read_events(paths[0], context="tab"), tmp_path / "prepared")
+    for source in folder, paths, [paths[0], *paths], [tmp_path / "prepared", *paths[1:]]:
+        assert rows_of(model.read(source, overlapping=True)) == counted_once(files)
+    log = model.read(folder, overlapping=True)
+    assert len(log) + log.schema.repeated_rows == len(model.read(folder)) == 120
 
 
-def test_the_parts_of_one_spark_job_do_not_replace_one_another(random, tmp_path):
+def test_the_parts_of_one_spark_job_do_not_replace_one_another(model, random, tmp_path):
     jobs = [[crowded(random, 30) for _ in range(2)] for _ in JOBS]
     for job, parts in zip(JOBS, jobs, strict=True):
         for number, rows in enumerate(parts):
             pq.write_table(table(rows), tmp_path / f"part-{number:05}-{job}-c000.snappy.parquet")
-    log = read_more(tmp_path, dts.read_events(tmp_path, context="tab").schema, overlapping=True)
-    assert rows_of(log) == last_word([first + second for first, second in jobs])
+    expected = counted_once([first + second for first, second in jobs])
+    assert rows_of(model.read(tmp_path, overlapping=True)) == expected
+
+
+@pytest.mark.parametrize("names", [None, "part-{i}.parquet"])
+def test_the_partitions_of_one_table_do_not_replace_one_another(model, random, tmp_path, names):
+    rows = crowded(random, 60)
+    pq.write_to_dataset(table(rows), tmp_path, partition_cols=["tab"], basename_template=names)
+    assert sorted(rows_of(model.read(tmp_path, overlapping=True))) == sorted(rows)

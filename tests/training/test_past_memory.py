@@ -1,3 +1,5 @@
+import copy
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -111,15 +113,38 @@ def test_options_for_reading_are_refused_for_a_prepared_log(prepared):
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1] + b"?", lambda data: data[:200]])
 def test_a_damaged_index_is_refused_and_can_be_deleted(prepared, tmp_path, damage):
-    copy = shutil.copytree(prepared[1], tmp_path / "copy")
-    column = copy / "log" / "index" / "0-1.npy"
+    twin = shutil.copytree(prepared[1], tmp_path / "copy")
+    column = twin / "log" / "index" / "0-1.npy"
     column.write_bytes(damage(column.read_bytes()))
     with pytest.raises(dts.InputError, match="index is damaged"):
-        dts.train(copy, **QUICK)
+        dts.train(twin, **QUICK)
     shutil.rmtree(column.parent)
     assert (
-        dts.train(copy, **QUICK).metrics["test"] == dts.train(prepared[1], **QUICK).metrics["test"]
+        dts.train(twin, **QUICK).metrics["test"] == dts.train(prepared[1], **QUICK).metrics["test"]
     )
+
+
+def test_an_index_that_another_model_left_behind_is_passed_over(prepared, tmp_path):
+    dts.train(prepared[1], **QUICK).save(tmp_path / "deployed")
+    other = dts.train(dts.simulate(users=120, items=60, events=4_000, seed=1).log, **QUICK)
+    other.save(tmp_path / "other")
+    shutil.copytree(tmp_path / "other", tmp_path / "deployed", dirs_exist_ok=True)
+    assert dts.load(tmp_path / "deployed").rank("u1") == other.rank("u1")
+
+
+def test_a_loaded_model_can_be_copied_and_reads_its_predictions_when_asked(prepared, tmp_path):
+    model = dts.train(prepared[1], **QUICK)
+    model.save(tmp_path / "model")
+    loaded = dts.load(tmp_path / "model")
+    assert loaded.rank("caf\udce9") == model.rank("a newcomer")
+    for twin in copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded)):
+        assert twin.rank("u1") == model.rank("u1")
+        assert twin.test_predictions == model.test_predictions
+
+    with (tmp_path / "model" / "test_predictions.parquet").open("r+b") as file:
+        file.write(b"?" * 400)
+    with pytest.raises(dts.InputError, match="parquet is damaged"):
+        dts.load(tmp_path / "model").save(tmp_path / "again")
 
 
 def test_an_index_of_another_format_is_passed_over(prepared, monkeypatch):

@@ -58,11 +58,11 @@ def test_overlapping_files_count_once(days, tmp_path):
     files = sorted(tmp_path.glob("*.parquet"))
     output = run("update", tmp_path / "model", *files, "--out", tmp_path / "model", "--json").stdout
     done, updated = json.loads(output)["update"], dts.load(tmp_path / "model")
-    assert (done["new_events"], done["repeated_events"], len(updated.log)) == (1_000, 300, 3_000)
+    assert (done["new_events"], done["repeated_events"], len(updated.log)) == (1_000, 500, 3_000)
     assert same_weights(updated, dts.update(model, new, progress=False))
 
     again = dts.update(updated, files, progress=False)
-    assert again.metrics["update"] == {"new_events": 0, "repeated_events": 1_300, "before": None}
+    assert again.metrics["update"] == {"new_events": 0, "repeated_events": 1_500, "before": None}
     assert same_weights(again, updated)
 
 

@@ -83,7 +83,7 @@ def rank(
     model = load(folder, device)
     if events:
         model = model.with_events(events)
-    if user not in model.feed.entities.users:
+    if model.feed.entities.users.code_of(user) < 0:
         note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cache
+from itertools import count
 from typing import TypeAlias
 
 import numpy as np
@@ -47,9 +47,9 @@ class Ids:
     """Text ids and their codes. New ids get the next codes."""
 
     def __init__(self, ids: pa.Array) -> None:
-        self._first = first = ids.cast(pa.string())
-        # Built when a server first asks: for millions of ids it takes seconds and much memory.
-        self._codes = cache(lambda: {name: code for code, name in enumerate(first.to_pylist())})
+        self._first = ids.cast(pa.string())
+        # Filled when a server first asks: for millions of ids it takes seconds and much memory.
+        self._codes: dict[str, int] = {}
         self._later: list[str] = []
         self._later_codes: dict[str, int] = {}
 
@@ -57,9 +57,6 @@ class Ids:
         twin = copy.copy(self)
         twin._later, twin._later_codes = self._later.copy(), self._later_codes.copy()
         return twin
-
-    def __contains__(self, name: str) -> bool:
-        return bool(self.find(pa.array([name]))[0] != UNKNOWN)
 
     def __len__(self) -> int:
         return len(self._first) + len(self._later)
@@ -73,12 +70,18 @@ class Ids:
         """A list is looked up id by id, and a column in one pass over all that are known."""
         later = self._later_codes.get
         if not isinstance(ids, pa.Array):
-            first = self._codes().get
+            if not self._codes:
+                self._codes.update(zip(self._first.to_pylist(), count()))
+            first = self._codes.get
             return np.array([first(name, later(name, UNKNOWN)) for name in ids], dtype=np.int32)
         codes = positions_in(self._first, ids).astype(np.int32)
         others = np.flatnonzero(codes == UNKNOWN)
         codes[others] = [later(name, UNKNOWN) for name in ids.take(others).to_pylist()]
         return codes
+
+    def code_of(self, name: str) -> int:
+        text = name.encode(errors="backslashreplace")  # a command's argument need not be UTF-8
+        return int(self.find(pa.array([text], pa.string()))[0])
 
     def add(self, ids: Names) -> Array:
         codes = self.find(ids)

@@ -15,9 +15,9 @@ MARKER = "dts-prepared.json"
 
 def save_prepared(log: EventLog, folder: Path) -> None:
     save_log(log, folder / "log")
-    manifest = {"format": FORMAT, "checksums": checksums(folder)}
-    (folder / MARKER).write_text(json.dumps(manifest, indent=2))
-    save_index(log, folder / "log")
+    saved = checksums(folder)
+    (folder / MARKER).write_text(json.dumps({"format": FORMAT, "checksums": saved}, indent=2))
+    save_index(log, folder / "log", saved)
 
 
 def open_prepared(source: object, options: Sequence[str] = ()) -> EventLog | None:
@@ -32,4 +32,4 @@ def open_prepared(source: object, options: Sequence[str] = ()) -> EventLog | Non
         raise InputError(f"{folder} has been read already. Give {extra} to `dts prepare` instead.")
     with reading(folder, MARKER, FORMAT, "prepared log", "prepare it anew") as manifest:
         verify(folder, manifest["checksums"])
-        return load_log(folder / "log")
+        return load_log(folder / "log", manifest["checksums"])

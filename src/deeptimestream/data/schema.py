@@ -30,4 +30,5 @@ class Schema(BaseModel):
     decimal: Decimal | None = None  # None: told from each column's values
 
     ignored: dict[str, list[str]] = {}  # unused columns of "events", "users" and "items"
+    repeated_rows: int = 0  # left out, as another of several overlapping files had them
     filtered_rows: int = 0  # rows that `keep_if` left out

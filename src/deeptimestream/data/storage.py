@@ -34,12 +34,12 @@ def save_log(log: EventLog, folder: Path) -> None:
         pq.write_table(log.context, folder / "context.parquet")
 
 
-def save_index(log: EventLog, folder: Path) -> None:
-    """Into the folder of `save_log`, once that has its checksums: the index may be deleted."""
-    log.index.save(folder / _INDEX)
+def save_index(log: EventLog, folder: Path, checksums: dict[str, int]) -> None:
+    """Into the folder of `save_log`. The `checksums` leave it out, since it may be deleted."""
+    log.index.save(folder / _INDEX, checksums)
 
 
-def load_log(folder: Path) -> EventLog:
+def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
     """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
     schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
     users, items = (pq.ParquetFile(folder / f"{n}.parquet").read() for n in ("users", "items"))
@@ -52,7 +52,7 @@ def load_log(folder: Path) -> EventLog:
     for name, table in (("user", users), ("item", items)):
         if columns[name].min() < 0 or columns[name].max() >= len(table):
             raise ValueError(f"{name}.npy refers to ids that are not there")
-    context = load_table(open_table(folder / "context.parquet")) if schema.context else pa.table({})
+    context = load_table(folder / "context.parquet") if schema.context else pa.table({})
     log = EventLog(
         user_ids=users[_ID].combine_chunks(),
         item_ids=items[_ID].combine_chunks(),
@@ -65,17 +65,14 @@ def load_log(folder: Path) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
     )
-    log.index.open(folder / _INDEX)
+    log.index.open(folder / _INDEX, checksums)
     return log
 
 
-def open_table(path: Path) -> pq.ParquetFile:
-    return pq.ParquetFile(path, pre_buffer=False)
-
-
-def load_table(file: pq.ParquetFile) -> pa.Table:
-    """It may be as long as a log."""
-    return keeper_for(file.metadata.num_rows).table(file.schema_arrow, file.iter_batches())
+def load_table(source: Path | pa.Buffer) -> pa.Table:
+    """A Parquet file that may be as long as a log."""
+    with pq.ParquetFile(source, pre_buffer=False) as file:
+        return keeper_for(file.metadata.num_rows).table(file.schema_arrow, file.iter_batches())
 
 
 def save_vocabularies(vocabularies: Vocabularies, path: Path) -> None:

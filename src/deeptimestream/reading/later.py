@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.repeats import without_replaced
+from deeptimestream.data.merge import merge_overlapping
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import assemble, number_entities
@@ -16,11 +16,12 @@ from deeptimestream.reading.names import key, known_keys
 from deeptimestream.reading.roles import later_roles
 from deeptimestream.reading.sheet import Sheet
 from deeptimestream.reading.side_tables import SideTable, read_side_table
-from deeptimestream.reading.sources import Source, each_once, folder_for, open_sheets, open_tables
+from deeptimestream.reading.sources import Source, folder_for, open_sheets, open_tables
 from deeptimestream.reading.staging import stage
 from deeptimestream.reading.workspace import workspace
 
-_SPARK_PART = re.compile(r"part-\d+-([0-9a-f-]{36})[^/\\]*$")
+# The id of the job in the name of a part, as Spark and as Arrow write it.
+_JOB = re.compile(r"(?<=^part-\d{5}-)[0-9a-f-]{36}|^[0-9a-f]{32}(?=-\d+\.)")
 
 
 def read_more(
@@ -33,9 +34,8 @@ def read_more(
 ) -> EventLog:
     """Newer events, with the schema's features. There may be none. Absent attributes are null.
 
-    If the files may be `overlapping`, an event that several hold is taken from the last.
+    If the files may be `overlapping`, an event that several hold counts once.
     """
-    source = each_once(source) if overlapping else source
     tables = open_tables(source, users, items, known_keys(schema.columns.values()))
     if not (schema.labelled or schema.no_label):
         _refuse_labels(tables["event"], schema)
@@ -46,7 +46,7 @@ def read_more(
     exports = _exports(tables["event"]) if overlapping else [tables["event"]]
     log, sizes = _read(list(chain(*exports)), schema, user_side, item_side, folder_for(source))
     each = iter(sizes)
-    return without_replaced(log, [sum(islice(each, len(export))) for export in exports])
+    return merge_overlapping([log], [sum(islice(each, len(export))) for export in exports])
 
 
 def candidate_sheets(source: Source, schema: Schema) -> list[Sheet]:
@@ -78,10 +78,15 @@ def _read(
 
 
 def _exports(sheets: Sequence[Sheet]) -> list[list[Sheet]]:
-    """Each file alone, but the parts that one Spark job wrote to one folder together."""
-    exports: dict[str, list[Sheet]] = {}
+    """Files that cannot overlap go together: one job's parts, and one name's partitions."""
+    exports: dict[tuple[str, ...], list[Sheet]] = {}
     for sheet in sheets:
-        exports.setdefault(_SPARK_PART.sub(r"\1", sheet.name), []).append(sheet)
+        path = Path(sheet.name)
+        folders, job = (
+            [part for part in path.parent.parts if "=" not in part],
+            _JOB.search(path.name),
+        )
+        exports.setdefault((*folders, job[0] if job else path.name), []).append(sheet)
     return list(exports.values())
 
 

@@ -32,7 +32,7 @@ def open_tables(
 ) -> dict[str, list[Sheet]]:
     """The sheets for "event", "user" and "item". A public data set's folder brings all three."""
     sources = {"event": events, "user": users, "item": items}
-    if len(paths := _paths(events)) == 1 and paths[0].is_dir():
+    if len(paths := paths_of(events)) == 1 and paths[0].is_dir():
         public = public_files(paths[0], _visible_files(paths[0]))
         sources |= {p: files for p, files in public.items() if p == "event" or sources[p] is None}
     return {
@@ -45,7 +45,7 @@ def open_tables(
 
 def open_sheets(source: Source, name: str, known: Collection[str]) -> list[Sheet]:
     """`name` stands for a table in memory in messages, and `known` helps to find a header."""
-    if not (paths := _paths(source)):
+    if not (paths := paths_of(source)):
         return [memory_sheet(source, name)]
     files = [(file, path) for path in paths for file in _table_files(path)]
     if len({file.resolve() for file, _ in files}) < len(files):
@@ -53,19 +53,14 @@ def open_sheets(source: Source, name: str, known: Collection[str]) -> list[Sheet
     return [_file_sheet(file, root, known) for file, root in files]
 
 
-def each_once(source: Source) -> Source:
-    """Without paths that it names again."""
-    return list(dict.fromkeys(_paths(source))) or source
-
-
 def folder_for(source: Source) -> Path | None:
     """Where to work through files that memory may not hold."""
-    files = (file for path in _paths(source) for file in (path, *path.rglob("*")))
+    files = (file for path in paths_of(source) for file in (path, *path.rglob("*")))
     size = sum(file.stat().st_size for file in files if file.is_file())
     return (on_disk().folder or Path(gettempdir())) if size > LARGE_BYTES else None
 
 
-def _paths(source: Source) -> list[Path]:
+def paths_of(source: Source) -> list[Path]:
     """The source's paths, or none if it is a table in memory."""
     if isinstance(source, str | os.PathLike):
         source = [source]

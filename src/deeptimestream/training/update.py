@@ -69,7 +69,8 @@ def update(
         metrics["test"] = before = summarise(samples.rows.user, samples.label, scores)
     predictions = prediction_table(log, samples, scores) if before else model.test_predictions
     new = int(news.sum())
-    metrics["update"] = {"new_events": new, "repeated_events": len(given) - new, "before": before}
+    repeated = len(given) + given.schema.repeated_rows - new
+    metrics["update"] = {"new_events": new, "repeated_events": repeated, "before": before}
 
     unlearned = news | _held_out(model, dataset, ~news)
     record, prepare_seconds = model.record, time.perf_counter() - started
