@@ -102,15 +102,17 @@ def one_epoch(title: str, events: Path, arguments: argparse.Namespace) -> float:
 
 
 def use(model: Path, events: Path, cap: float) -> None:
-    """Rank for a user, then score and learn one more day: the log's last, a day later."""
+    """Rank for a user, score a day, and learn two: each is the log's last day over again."""
     last_day = pc.field("timestamp") >= datetime.fromtimestamp((END - DAY) / SECOND, UTC)
     day, file = pq.read_table(events, filters=last_day), model.with_name("day.parquet")
-    later = pc.add(day["timestamp"], timedelta(days=1))
-    pq.write_table(day.drop_columns("timestamp").append_column("timestamp", later), file)
-    print(f"  with a day of {len(day):,} events:")
+    print(f"  With days of {len(day):,} events. The first update learns the held-out events too.")
     watch(["rank", model, "--user", "u1"], None, cap)
-    watch(["predict", model, file], model.with_name("scores.parquet"), cap)
-    watch(["update", model, file], model.with_name("updated"), cap)
+    for days in 1, 2:
+        later = pc.add(day["timestamp"], timedelta(days))
+        pq.write_table(day.drop_columns("timestamp").append_column("timestamp", later), file)
+        if days == 1:
+            watch(["predict", model, file], model.with_name("scores.parquet"), cap)
+        watch(["update", model, file], model, cap)
 
 
 def memory(arguments: argparse.Namespace, work: Path) -> None:

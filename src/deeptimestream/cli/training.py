@@ -25,7 +25,7 @@ def prepare(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Read and sort a large log once. `train` and `compare` take the folder in its place."""
+    """Read and index a large log once. `train` and `compare` take the folder in its place."""
     from deeptimestream.data.prepared import MARKER
     from deeptimestream.disk import scratch
     from deeptimestream.training.prepare import prepare
