@@ -82,10 +82,8 @@ def _exports(sheets: Sequence[Sheet]) -> list[list[Sheet]]:
     exports: dict[tuple[str, ...], list[Sheet]] = {}
     for sheet in sheets:
         path = Path(sheet.name)
-        folders, job = (
-            [part for part in path.parent.parts if "=" not in part],
-            _JOB.search(path.name),
-        )
+        folders = [part for part in path.parent.parts if "=" not in part]
+        job = _JOB.search(path.name)
         exports.setdefault((*folders, job[0] if job else path.name), []).append(sheet)
     return list(exports.values())
 

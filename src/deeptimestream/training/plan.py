@@ -17,7 +17,8 @@ STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
 LEAST_BATCH = 128
 MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
 MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
-SAMPLE_COST = 20  # in pairs
+SAMPLE_COST = 20  # apart from its history, in pairs
+
 # So that a large log is not read at random, an epoch goes through it a window at a time.
 WINDOW = 1 << 22  # events of the log, in blocks from all over it
 BLOCKS_A_WINDOW = 128  # at the least
