@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -125,6 +126,7 @@ def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Ite
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@cache
 def parse_size(size: str | None) -> int:
     """In bytes. With no size, DuckDB's own limit: 80% of the machine's or container's memory."""
     query = "SELECT parse_formatted_bytes(coalesce(?, current_setting('memory_limit')))"

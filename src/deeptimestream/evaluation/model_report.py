@@ -14,9 +14,7 @@ from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import Section
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
-from deeptimestream.evaluation.tables import (
-    metrics_table,
-)
+from deeptimestream.evaluation.tables import metrics_table
 from deeptimestream.network import Network
 from deeptimestream.record import Record
 from deeptimestream.scoring import score_rows

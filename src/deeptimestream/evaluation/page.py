@@ -45,7 +45,7 @@ def render(
     )
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     log = dataset.log
-    counted = describe(log, short=True)
+    counted = describe(log, short=True, split=False)
     return environment.from_string(source).render(
         title=title,
         summary=summary,

@@ -78,9 +78,9 @@ class Team:
         self._call(dist.all_reduce, own)
 
     def gather(self, own: Tensor) -> Tensor:  # [processes, len(own)]
-        everyones = own.new_empty(self.size, len(own))
+        everyones = own.repeat(self.size, 1)
         self._call(dist.all_gather, list(everyones), own)
-        return everyones if self.size > 1 else own[None]
+        return everyones
 
     @contextmanager
     def leaders_file(self, path: Path | None) -> Iterator[Path | None]:
