@@ -1,0 +1,98 @@
+"""What users stored with a release opens whole, and scores as it did. See `make.py`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pytest
+from stored.make import MODELS, RESUMED, SMALL
+
+import deeptimestream as dts
+from examples.score_onnx import Scorer
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def expected(stored, name):
+    return json.loads((stored / "expected.json").read_text())[name]
+
+
+def rows(stored, name):
+    return pyarrow.csv.read_csv(stored / "inputs" / name).to_pylist()
+
+
+def assert_same(scores, wanted):
+    np.testing.assert_allclose(scores, wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_scores_as_it_did_and_can_be_saved_and_updated(stored, name, monkeypatch):
+    monkeypatch.setattr("deeptimestream.evaluation.model_report.model_report", lambda *_: "")
+    folder, wanted = stored / "models" / name, expected(stored, name)
+    inputs, model = stored / "inputs" / wanted["inputs"], dts.load(folder)
+    candidates, live = inputs / "candidates.csv", inputs / "live.csv"
+    assert model.metrics == json.loads((folder / "metrics.json").read_text())
+    assert len(model.test_predictions) == model.metrics["test"]["rows"]
+    assert_same(model.predict(candidates), wanted["scores"])
+    assert_same(model.predict(candidates, live), wanted["live"])
+    model.save(folder)
+    assert_same(dts.load(folder).predict(candidates), wanted["scores"])
+    updated = dts.update(folder, live, progress=False)
+    assert len(updated.log) == len(model.log) + updated.metrics["update"]["new_events"] > 1_000
+
+
+def test_a_prepared_log_holds_the_events_of_its_model_and_trains_like_them(stored):
+    log, same = dts.read_events(stored / "prepared"), dts.load(stored / "models/clicks").log
+    for name in ("user_ids", "item_ids", "user", "item", "time"):
+        np.testing.assert_array_equal(getattr(log, name), getattr(same, name))
+    assert log.item_attributes == same.item_attributes
+    assert dts.train(log, **SMALL).metrics["test"] == dts.train(same, **SMALL).metrics["test"]
+
+
+def test_a_checkpoint_resumes_from_the_files_that_it_was_trained_on(stored):
+    inputs, unstopped = stored / "inputs/impressions", expected(stored, "checkpoint")
+    tables = {name: inputs / f"{name}.csv" for name in ("items", "users")}
+    log = dts.read_events(inputs / "events.csv", context=["device"], **tables)
+    resumed = dts.train(log, run_folder=stored / "checkpoint", resume=True, **RESUMED).metrics
+    assert resumed["train"]["resumed_at_step"] > 0
+    assert resumed["train"]["epochs"] == unstopped["train"]["epochs"]
+    assert resumed["test"]["log_loss"] == pytest.approx(unstopped["test"]["log_loss"], abs=0.01)
+
+
+@pytest.mark.parametrize("snapshot", [True, False])
+def test_a_servers_state_keeps_its_events_and_their_ids(stored, snapshot):
+    if not snapshot:
+        shutil.rmtree(stored / "state/snapshot")
+    live = rows(stored, "impressions/live.csv")
+    with dts.LiveScorer(dts.load(stored / "models/impressions"), stored / "state") as scorer:
+        scores = [
+            scorer.score(r["user_id"], [r["item_id"]], r["timestamp"], {"device": r["device"]})[0]
+            for r in rows(stored, "impressions/candidates.csv")
+        ]
+        assert_same(scores, expected(stored, "impressions")["live"])
+        assert scorer.events()["label"].to_pylist() == [row["label"] for row in live]
+        assert scorer.add(live).repeated == len(live)
+
+
+def test_an_export_scores_with_todays_example(stored):
+    scorer, events = Scorer(stored / "export"), rows(stored, "impressions/events.csv")
+    profiles = {row.pop("user_id"): row for row in rows(stored, "impressions/users.csv")}
+    candidates = rows(stored, "impressions/candidates.csv")
+    later = len(candidates) // 2  # a snapshot cannot be wound back
+    scores = [
+        scorer.score(
+            [row["item_id"]],
+            row["timestamp"],
+            [(e["timestamp"], e["item_id"], e["label"]) for e in own],
+            profiles.get(row["user_id"]),
+            {"device": row["device"]},
+        )[0]
+        for row in candidates[later:]
+        for own in [[event for event in events if event["user_id"] == row["user_id"]]]
+    ]
+    np.testing.assert_allclose(scores, expected(stored, "impressions")["scores"][later:], atol=1e-4)
