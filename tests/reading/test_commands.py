@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import typer
-from reading.helpers import T0, events
+from reading.helpers import HEADER, T0, events
 from typer.testing import CliRunner
 
 from deeptimestream.cli.reading import datasets, inspect
@@ -61,6 +61,20 @@ def test_the_options_load_no_heavy_library():
     assert not {"duckdb", "pyarrow", "numpy", "torch"} & set(loaded)
 
 
+class FussyHandler(SimpleHTTPRequestHandler):
+    """Turns away the default agent of `requests`, and calls a .gz file gzip-encoded."""
+
+    def do_GET(self):
+        if "python-requests" in self.headers["User-Agent"]:
+            return self.send_error(403)
+        return super().do_GET()
+
+    def end_headers(self):
+        if self.path.endswith(".gz"):
+            self.send_header("Content-Encoding", "gzip")
+        super().end_headers()
+
+
 @pytest.fixture
 def publisher(write, tmp_path, monkeypatch):
     """Offer an archive from a local server as the data set `tiny`."""
@@ -68,7 +82,8 @@ def publisher(write, tmp_path, monkeypatch):
     for form in ("zip", "gztar"):
         shutil.make_archive(tmp_path / "site/tiny", form, tmp_path / "source")
     write("<html>Please log in</html>", "site/page.zip")
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
+    write(f"{HEADER}\nu,i,{T0}\n", "site/events.csv.gz")
+    handler = functools.partial(FussyHandler, directory=tmp_path / "site")
     monkeypatch.setenv("DTS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -82,7 +97,7 @@ def publisher(write, tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("file", ["tiny.zip", "tiny.tar.gz"])
+@pytest.mark.parametrize("file", ["tiny.zip", "tiny.tar.gz", "events.csv.gz"])
 def test_a_download_is_ready_to_read_and_cached(file, publisher, tmp_path):
     publisher(file)
     folder = run(datasets, "tiny").strip()
@@ -100,6 +115,10 @@ def test_a_failed_download_leaves_nothing_in_the_cache(file, checksum, cause, pu
     with pytest.raises(InputError, match=cause):
         download("tiny")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_every_download_is_encrypted():
+    assert all(url.startswith("https://") for each in DATASETS.values() for url in each.files)
 
 
 def test_data_sets_are_listed_and_closed_ones_explained():

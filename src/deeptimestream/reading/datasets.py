@@ -5,7 +5,9 @@ import tarfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import pooch
 from rich.console import Console
@@ -36,7 +38,7 @@ def _kuairand(summary: str, name: str, md5: str) -> Dataset:
     return Dataset(summary, "Kuaishou; CC BY-SA 4.0", {address: f"md5:{md5}"})
 
 
-_2014 = "http://snap.stanford.edu/data/amazon/productGraph/categoryFiles"
+_2014 = "https://snap.stanford.edu/data/amazon/productGraph/categoryFiles"
 _2018 = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2"
 _2023 = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_2023/raw"
 
@@ -105,7 +107,7 @@ def download(name: str, folder: Path | None = None) -> Path:
         file = address.rpartition("/")[2]
         try:
             with _Bar(file) as bar:
-                downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16)
+                downloader = _downloader(file, bar)
                 pooch.retrieve(address, checksum, file, folder, _unpacker(file), downloader)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, tarfile.TarError) as error:
             if not isinstance(error, OSError):  # a damaged archive must not stay in the cache
@@ -115,6 +117,17 @@ def download(name: str, folder: Path | None = None) -> Path:
                 "by hand and repeat this command."
             ) from None
     return folder
+
+
+def _downloader(file: str, bar: "_Bar") -> pooch.HTTPDownloader:
+    def keep_packed(response: Any, **_: object) -> None:
+        """Some servers call a .gz file's own compression an encoding, which would be undone."""
+        if file.endswith(".gz"):
+            response.raw.headers.pop("Content-Encoding", None)
+
+    agent = f"deep-time-stream/{version('deep-time-stream')}"  # some hosts refuse the default
+    headers = {"User-Agent": agent, "Accept-Encoding": "identity"}
+    return pooch.HTTPDownloader(bar, 1 << 16, headers=headers, hooks={"response": keep_packed})
 
 
 def _unpacker(file: str) -> pooch.Unzip | pooch.Untar | None:
