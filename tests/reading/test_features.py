@@ -116,3 +116,67 @@ def test_live_values_may_be_absent_but_not_wrong():
     assert feature_table([{}, {}], {}).num_rows == 2
     with pytest.raises(InputError, match="price: 'inf' is not a finite number"):
         feature_table([{"price": float("inf")}], {"price": "numeric"})
+
+
+def kind_of(name, values, **options):
+    log = read_events(events(**{name: values}), context=[name], **options)
+    return log.schema.context[name]
+
+
+def test_many_whole_numbers_are_codes_or_amounts_by_name_or_spread():
+    rng = np.random.default_rng(0)
+    even = rng.integers(100, size=3_000)
+    jagged = rng.choice(100, 3_000, p=rng.dirichlet(np.ones(100)))
+    for name in "device", "os", "channel", "app", "City":
+        assert kind_of(name.lower(), even) == "categorical"
+    for name in "device_width", "app_count", "weight":
+        assert kind_of(name, even) == "numeric"
+    for amounts in rng.normal(100, 20, 3_000), rng.lognormal(3, 1, 3_000), rng.random(99) * 1e6:
+        assert kind_of("c14", amounts.astype(int)) == "numeric"
+    for codes in even, jagged, np.arange(3_000) % 50:
+        with pytest.raises(InputError, match="--numeric c14 or --categorical c14"):
+            kind_of("c14", codes)
+    assert kind_of("c14", even, numeric=["c14"]) == "numeric"
+
+
+@pytest.mark.parametrize(
+    ("odd", "expected"), [("\uff11\uff12\uff0e\uff15", 12.5), ("#DIV/0!", None)]
+)
+def test_an_odd_number_leaves_a_short_column_numeric(odd, expected):
+    log = read_events(events(price=["1.5", "2", "3.25", odd]), context=["price"])
+    assert log.context["price"].to_pylist() == [1.5, 2, 3.25, expected]
+
+
+@pytest.mark.parametrize("name", ["price", "x"])
+def test_a_word_among_a_few_amounts_stops_the_command(name):
+    with pytest.raises(InputError, match=r"'call us' is not a .*--categorical"):
+        kind_of(name, ["1.5", "2", "3.25", "call us"])
+    assert kind_of("size", ["38", "40", "XL"]) == "categorical"
+
+
+@pytest.mark.parametrize(
+    "vector",
+    [
+        [0.25, -1.5],
+        np.array([1, 0], np.float32),
+        "[0.25, 1e-3]",
+        "[ 0.25 -1.  ]",
+        "{0.25,1}",
+        "0.25|1.5",
+        "0.25,1.5,2",
+        "0.25 1.5 2",
+    ],
+)
+def test_a_vector_is_not_taken_for_tags(vector):
+    items = {"id": ["i0", "i1"], "look": [vector] * 2, "size": [1, 2]}
+    with pytest.raises(InputError, match=r"'look' holds lists of floats.*--item-columns"):
+        read_events(events(), items=items)
+    assert items_of(read_events(events(), items=items, item_columns=["size"]))["i0"] == {
+        "size": "1"
+    }
+
+
+@pytest.mark.parametrize("codes", [[[3, 7], [1, 2]], [[3.0, 7.0], [1.0]], ["3|7", "1|2"]])
+def test_lists_of_whole_numbers_are_tags(codes):
+    log = read_events(events(), items={"id": ["i0", "i1"], "x": codes})
+    assert items_of(log)["i0"] == {"x": ["3", "7"]}

@@ -5,7 +5,9 @@ import gzip
 import json
 import lzma
 import random
+import zipfile
 from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,7 @@ import xlsxwriter
 from reading.helpers import HEADER, T0, csv_text, events, items_of, rows_of
 from tiny import is_mapped
 
+from deeptimestream.errors import InputError
 from deeptimestream.reading import read_candidates, read_events
 from deeptimestream.reading.echo import rows_as_given
 
@@ -208,3 +211,46 @@ def test_names_are_never_sql_or_patterns(write):
 def test_a_name_may_hold_another_delimiter(header, write):
     path = write(f"{header}\n" + header[4].join(["u", "i", str(T0), "2.5"]))
     assert read_events(path, context=["price_net"]).context.to_pylist() == [{"price_net": 2.5}]
+
+
+def test_decimal_columns_read_as_their_numbers():
+    def decimals(*numbers):
+        return pa.array(map(Decimal, numbers), pa.decimal128(38, 9))
+
+    table = events(user_id=decimals(0, 10), label=decimals(0, 1), timestamp=decimals(T0, T0))
+    log = read_events(table | {"price": decimals(0, "2.5")}, context=["price"])
+    assert rows_of(log) == [("0", "i0", T0 * 10**6, 0, 0), ("10", "i1", T0 * 10**6, 1, 2.5)]
+
+
+@pytest.mark.parametrize("levels", [["user_id"], ["user_id", "item_id"], ["item_id", "user_id"]])
+def test_an_index_may_repeat_a_column(levels):
+    frame = pd.DataFrame(events()).set_index(levels, drop=False).drop(columns=levels[1:])
+    assert rows_of(read_events(frame)) == rows_of(read_events(events()))
+
+
+def test_polars_columns_can_be_filtered(tmp_path):
+    table = events(event=["view", "buy"], tags=[["a"], ["b"]], more=[{"a": "b"}] * 2)
+    frame = pl.DataFrame(table)
+    pq.write_table(pa.table(frame), tmp_path / "a.parquet")
+    for source in frame, frame.cast({"item_id": pl.Categorical}), tmp_path / "a.parquet":
+        log = read_events(source, keep_if="event = view", context=["tags", "more"])
+        assert rows_of(log) == [("u0", "i0", T0 * 10**6, ["a"], '{"a": "b"}')]
+
+
+@pytest.mark.parametrize("name", ["events.csv.zip", "archive.zip"])
+def test_a_zip_of_one_file(name, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / name, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("events.csv", f"{HEADER}\nu,i,{T0}\n")
+        archive.writestr("__MACOSX/._events.csv", "")
+        archive.extract("events.csv", tmp_path)
+    assert rows_of(read_events(path)) == rows_of(read_events(tmp_path)) == [("u", "i", T0 * 10**6)]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("items.csv", "")
+    with pytest.raises(InputError, match=r"archive of 2 files\. Unpack"):
+        read_events(path)
+
+
+def test_a_wide_header_is_read_whole(write):
+    names = [f"{'a long name ' * 8}{n}" for n in range(1_900)]
+    path = write(csv_text([["A", "title"], [*names, *HEADER.split(",")], [*names, "u", "i", T0]]))
+    assert rows_of(read_events(path, no_label=True)) == [("u", "i", T0 * 10**6)]

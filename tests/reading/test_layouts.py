@@ -134,3 +134,32 @@ def test_a_folder_of_two_data_sets_is_refused(write, tmp_path):
     write(f"1::2::5::{T0}\n", "ratings.dat")
     with pytest.raises(InputError, match="mixes public data sets"):
         read_events(tmp_path)
+
+
+def test_a_recbole_category_is_the_end_of_its_quoted_path(write, tmp_path):
+    write(f"user_id:token\titem_id:token\ttimestamp:float\nu\ta\t{T0}\n", "x.inter")
+    lines = [
+        "item_id:token\ttitle:token\tcategories:token_seq",
+        "a\t\"5 inch\t'Toys', 'Kites, Wind Spinners'",
+        'b\t\t"\'Toys\', ""Kids\' Cars"""',
+        "c\t\t",
+    ]
+    write("\n".join(lines), "x.item")
+    assert items_of(read_events(tmp_path)) == {
+        "a": {"category": "Kites, Wind Spinners", "categories": ["Toys", "Kites, Wind Spinners"]},
+        "b": {"category": "Kids' Cars", "categories": ["Toys", "Kids' Cars"]},
+        "c": {"category": None, "categories": None},
+    }
+
+
+def test_recbole_yelp_has_businesses_and_no_lifetime_totals(write, tmp_path):
+    write(f"user_id:token\tbusiness_id:token\tdate:float\nu\ta\t{T0}\n", "x.inter")
+    write("user_id:token\tfans:float\tuseful:float\telite:token\nu\t3\t4\t2019\n", "x.user")
+    header = "business_id:token\tlatitude:float\tis_open:float\tcategories:token_seq"
+    write(f"{header}\na\t1.5\t1\tFast Food, Bars\nb\t2\t0\tDay Spas\n", "x.item")
+    log = read_events(tmp_path)
+    assert users_of(log) == {"u": {}}
+    assert items_of(log) == {
+        "a": {"category": "Fast Food", "categories": ["Fast Food", "Bars"], "latitude": 1.5},
+        "b": {"category": "Day Spas", "categories": ["Day Spas"], "latitude": 2},
+    }

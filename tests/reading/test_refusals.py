@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+import xlsxwriter
 from reading.helpers import HEADER, T0, events
 
 from deeptimestream.errors import InputError
@@ -107,3 +108,21 @@ def test_context_that_follows_the_item_needs_real_negatives():
         read_events(table, context=["brand"])
     assert list(read_events(table, context=["hour"]).schema.context) == ["hour"]
     assert len(read_events(table | {"label": [0, 1] * 30}, context=["brand"])) == 60
+
+
+def test_a_stray_cell_is_refused_before_the_sheet_is_loaded(tmp_path):
+    for name, stray in ("formatted.xlsx", None), ("stray.xlsx", " "):
+        with xlsxwriter.Workbook(tmp_path / name) as book:
+            tab = book.add_worksheet()
+            tab.write_row(0, 0, HEADER.split(","))
+            tab.write_row(1, 0, ROW.split(","))
+            tab.write("J1048576", stray, book.add_format({"bold": True}))
+    assert len(read_events(tmp_path / "formatted.xlsx")) == 1
+    with pytest.raises(InputError, match="column J and row 1,048,576"):
+        read_events(tmp_path / "stray.xlsx")
+
+
+def test_a_side_table_column_has_a_limit(monkeypatch):
+    monkeypatch.setattr("deeptimestream.reading.side_tables.MAX_SIDE_COLUMN_BYTES", 100)
+    with pytest.raises(InputError, match=r"'plot', the limit.*--item-columns"):
+        read_events(events(), items={"id": ["i0"], "plot": ["x" * 200]})

@@ -6,7 +6,11 @@ from pydantic import BaseModel, ConfigDict
 
 Kind = Literal["categorical", "numeric", "multi"]
 DateOrder = Literal["day-first", "month-first"]
-TimeUnit = Literal["s", "ms", "us", "ns", "spreadsheet-days"]
+TimeUnit = Literal[
+    "s", "ms", "us", "ns", "spreadsheet-days",
+    "yyyymm", "yyyymmdd", "yyyymmddhh", "yyyymmddhhmm", "yyyymmddhhmmss",
+    "yymmdd", "yymmddhh", "yymmddhhmm", "yymmddhhmmss",
+]  # fmt: skip
 Decimal = Literal["point", "comma"]
 
 

@@ -12,7 +12,6 @@ _SAMPLE_EVENTS = 500_000
 
 
 def check_training_log(log: EventLog) -> None:
-    refuse_spreadsheet_days(log)
     if log.label is None:
         for name in log.schema.context:
             if name in log.schema.item_attributes or _follows_the_item(log, name):

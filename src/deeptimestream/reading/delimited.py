@@ -16,32 +16,38 @@ from deeptimestream.reading import text
 from deeptimestream.reading.cells import quoted
 from deeptimestream.reading.columns import as_text
 from deeptimestream.reading.header import column_names, find_header
-from deeptimestream.reading.limits import MAX_LINE_BYTES, MAX_PREAMBLE_LINES
+from deeptimestream.reading.limits import MAX_COLUMNS, MAX_LINE_BYTES, MAX_PREAMBLE_LINES
 from deeptimestream.reading.sheet import Sheet
 from deeptimestream.reading.writing import unguard
 
 _DELIMITERS = "\t;|,"  # the comma is the likeliest to be part of a name
-_LONGEST_HEADER = 100_000
+_SNIFFED = 100_000  # characters of the header
+_LONGEST_NAME = 1_000
 
 
 def delimited_sheet(path: Path, known: Collection[str]) -> Sheet:
     encoding = text.encoding_of(path)
-    top = [
-        line[:_LONGEST_HEADER] for line in islice(text.lines(path, encoding), MAX_PREAMBLE_LINES)
-    ]
-    anywhere = str.maketrans(_DELIMITERS, "\n" * len(_DELIMITERS), "\"'")
-    at = find_header(str(path), [line.translate(anywhere).split("\n") for line in top], known)
+    top = islice(text.lines(path, encoding), MAX_PREAMBLE_LINES)
+    at = find_header(str(path), list(map(_possible_names, top)), known)
+    line = next(islice(text.lines(path, encoding), at, None))
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
-        delimiter = sniffer.sniff(re.sub('"[^"]*"', "name", top[at]), _DELIMITERS).delimiter
+        unquoted = re.sub('"[^"]*"', "name", line)[:_SNIFFED]
+        delimiter = sniffer.sniff(unquoted, _DELIMITERS).delimiter
+        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         raise InputError(
-            f"{path} starts with {quoted(top[at])}, which is not a header of columns separated "
+            f"{path} starts with {quoted(line)}, which is not a header of columns separated "
             "by commas, semicolons, tabs or pipes."
         ) from None
-    header = next(csv.reader([top[at]], delimiter=delimiter, skipinitialspace=True))
     return headless_sheet(path, column_names(header), delimiter, encoding, skip=at + 1)
+
+
+def _possible_names(line: str) -> list[str]:
+    """The line's cells, whichever delimiter it has."""
+    anywhere = str.maketrans(_DELIMITERS, "\n" * len(_DELIMITERS), "\"'")
+    return [cell[:_LONGEST_NAME] for cell in line.translate(anywhere).split("\n", MAX_COLUMNS)]
 
 
 def headless_sheet(

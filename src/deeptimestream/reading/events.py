@@ -1,10 +1,11 @@
 """Reading a log for training, which settles its schema."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
@@ -29,7 +30,10 @@ from deeptimestream.reading.sources import Source, folder_for, open_tables
 from deeptimestream.reading.staging import stage
 from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import Workspace, workspace
-from deeptimestream.units import DAY, YEAR
+
+_COUNTS = """
+    SELECT count(*), TRY_CAST(value AS DOUBLE) AS number FROM cells WHERE number IS NOT NULL
+    GROUP BY number ORDER BY number LIMIT 100000"""
 
 
 def read_events(
@@ -92,14 +96,14 @@ def read_events(
     }
 
     with workspace(Path(folder) if folder else folder_for(source), memory_limit) as space:
-        events, schema, _ = stage(space, logs, schema)
+        events, schema, _ = stage(space, logs, schema, is_new=True)
         if not events.rows:
             cause = f"no row with --keep-if {keep_if!r}" if schema.filtered_rows else "no rows"
             raise InputError(f"{logs[0].sheet.name} has {cause}. A log needs at least one event.")
         kinds = {
             "context": {
                 name: forced.get(key(name))
-                or infer_kind(name, sample_values(space, events.reader(value=f"context:{name}")))
+                or _kind(space, name, partial(events.reader, value=f"context:{name}"), "--context")
                 for name in context
             }
         }
@@ -107,7 +111,9 @@ def read_events(
         entities = {}
         for owner, side in sides.items():
             entities[owner] = found = number_entities(space, events, owner, side)
-            kinds[f"{owner}_attributes"] = used = _attribute_kinds(space, found, side, forced)
+            kinds[f"{owner}_attributes"] = used = _attribute_kinds(
+                space, owner, found, side, forced
+            )
             if side:
                 refuse_unmatched(owner, found, side)
                 ignored[f"{owner}s"] = side.ignored + [n for n in side.texts if n not in used]
@@ -119,10 +125,6 @@ def read_events(
         schema = schema.model_copy(update={**kinds, "ignored": ignored})
         log = assemble(space, events, entities["user"], entities["item"], schema)
     check_training_log(log)
-    if (
-        time_unit is None and log.time.min() < DAY and log.time.max() < 3 * YEAR
-    ):  # a clock that starts near zero
-        log = replace(log, schema=log.schema.model_copy(update={"time_unit": "s"}))
     return log
 
 
@@ -175,17 +177,39 @@ def _side_table(
 
 
 def _attribute_kinds(
-    space: Workspace, entities: Entities, side: SideTable | None, forced: Mapping[str, Kind]
+    space: Workspace,
+    owner: str,
+    entities: Entities,
+    side: SideTable | None,
+    forced: Mapping[str, Kind],
 ) -> dict[str, Kind]:
     """The kind of each attribute worth using, by name so that column order does not matter."""
     kinds = {}
     for name, texts in sorted(entities.texts.items()):
         known = forced.get(key(name)) or (side.kinds.get(name) if side else None)
-        kind = known or infer_kind(name, sample_values(space, texts))
+        kind = known or _kind(
+            space, name, pa.table({"value": texts}).to_reader, f"--{owner}-columns"
+        )
         asked_for = key(name) in forced or (side and side.chosen)
         if asked_for or _is_informative(name, kind, texts):
             kinds[name] = kind
     return kinds
+
+
+def _kind(
+    space: Workspace, name: str, column: Callable[[], pa.RecordBatchReader], chosen_by: str
+) -> Kind:
+    def counts() -> np.ndarray:
+        batches = space.query(_COUNTS, cells=column())
+        return np.array([count for batch in batches for count in batch[0].to_pylist()])
+
+    sample = sample_values(space, column())
+    try:
+        return infer_kind(name, sample, counts)
+    except ValueError as error:
+        raise InputError(
+            f"Column {name!r} {error}, or leave it out by naming only the others in {chosen_by}."
+        ) from None
 
 
 def _is_informative(name: str, kind: Kind, texts: pa.Array) -> bool:

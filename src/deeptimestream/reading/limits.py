@@ -4,3 +4,7 @@ MAX_LINE_BYTES = 4 << 20
 MAX_COLUMNS = 2_000
 MAX_CELL_VALUES = 1_000
 MAX_PREAMBLE_LINES = 100
+MAX_ID_LENGTH = 1_000
+MAX_SIDE_COLUMN_BYTES = 1 << 30
+MAX_WORKBOOK_BYTES = 1 << 30  # unpacked
+MAX_EMPTY_CELLS = 5_000_000  # in a spreadsheet, unless a tenth as many are filled

@@ -16,9 +16,10 @@ def memory_sheet(source: Any, name: str) -> Sheet:
     if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
         headers = dict.fromkeys(header for row in source for header in row)
         source = {header: [row.get(header) for row in source] for header in headers}
-    if hasattr(source, "reset_index") and any(source.index.names):  # pandas, keyed by its index
-        source = source.reset_index(drop=set(source.index.names) <= set(source.columns))
     try:
+        if hasattr(source, "reset_index"):  # pandas, which may be keyed by its index
+            levels = [level for level in source.index.names if level and level not in source]
+            source = source.reset_index(levels) if levels else source
         if hasattr(source, "items"):  # a dict or pandas, whose columns may mix types
             pairs = [(str(header), _array(column)) for header, column in source.items()]
             table = pa.table([array for _, array in pairs], [header for header, _ in pairs])

@@ -10,7 +10,7 @@ _SPELLINGS = {
     "item": (
         "item_id",
         "item iid video_id movie_id article_id product_id ad_id track_id parent_asin",
-        "asin sku",
+        "asin sku business_id",
     ),
     "time": (
         "timestamp",

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from deeptimestream.reading.sheet import BATCH_ROWS, Sheet
+from deeptimestream.reading.sheet import BATCH_BYTES, BATCH_ROWS, Sheet
 
 
 def partition_values(path: Path) -> dict[str, str | None]:
@@ -26,10 +26,21 @@ def parquet_sheet(path: Path, partition: Mapping[str, str | None]) -> Sheet:
     def scan(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Spark's INT96 times overflow as nanoseconds.
         with pq.ParquetFile(path, coerce_int96_timestamp_unit="us", pre_buffer=False) as file:
-            for batch in file.iter_batches(BATCH_ROWS, columns=[c for c in wanted if c in stored]):
+            columns = [name for name in wanted if name in stored]
+            instants = [leaf.path for leaf in file.schema if leaf.physical_type == "INT96"]
+            for batch in file.iter_batches(_batch_rows(file.metadata), columns=columns):
+                for name in set(instants) & set(columns):  # UTC, though no zone is stored
+                    times = batch[name].cast(pa.timestamp("us", "UTC"))
+                    batch = batch.set_column(batch.column_names.index(name), name, times)
                 for name, value in constants.items():
                     repeated = pa.repeat(pa.scalar(value, pa.string()), len(batch))
                     batch = batch.append_column(name, repeated)
                 yield batch
 
     return Sheet(str(path), [*stored, *constants], scan)
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    size = sum(group.total_byte_size for group in groups)
+    return min(BATCH_ROWS, 1 + BATCH_BYTES * metadata.num_rows // max(size, 1))

@@ -1,7 +1,6 @@
 """Tables that arrive a row at a time: JSON Lines and spreadsheets."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from deeptimestream.errors import InputError
 from deeptimestream.reading import cells, text
 from deeptimestream.reading.header import column_names, find_header
 from deeptimestream.reading.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
-from deeptimestream.reading.sheet import Sheet
+from deeptimestream.reading.sheet import BATCH_BYTES, Sheet
+from deeptimestream.reading.workbook import refuse_oversized
 
 Record = Mapping[str, Any]
 _BATCH_RECORDS = 1 << 15
@@ -24,7 +24,7 @@ def record_sheet(
 ) -> Sheet:
     def scan(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         rows = ([cells.text(record.get(column)) for column in wanted] for record in records())
-        while chunk := list(islice(rows, _BATCH_RECORDS)):
+        while chunk := _next_batch(rows):
             arrays = [pa.array(column, pa.string()) for column in zip(*chunk, strict=True)]
             yield pa.record_batch(arrays, names=wanted)
 
@@ -48,6 +48,8 @@ def json_records(path: Path, parse: Callable[[str], Any] = from_json) -> Iterato
 
 
 def spreadsheet_sheet(path: Path, known: Collection[str]) -> Sheet:
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        refuse_oversized(path)
     with CalamineWorkbook.from_path(path) as book:
         tabs = {
             name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
@@ -66,6 +68,16 @@ def spreadsheet_sheet(path: Path, known: Collection[str]) -> Sheet:
     return record_sheet(
         str(path), lambda: (dict(zip(columns, row, strict=True)) for row in body), columns
     )
+
+
+def _next_batch(rows: Iterator[list[str | None]]) -> list[list[str | None]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(map(len, filter(None, row)))
+        if len(batch) == _BATCH_RECORDS or size > BATCH_BYTES:
+            break
+    return batch
 
 
 def _all_keys(name: str, records: Iterable[Record]) -> list[str]:

@@ -1,6 +1,7 @@
 """A table from anywhere, as a header and a stream of Arrow batches."""
 
 import lzma
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +14,13 @@ from python_calamine import CalamineError
 
 from deeptimestream.data.schema import Kind
 from deeptimestream.errors import InputError
+from deeptimestream.reading.arrow_types import plain_batch
 from deeptimestream.reading.columns import BadCellError
 from deeptimestream.reading.limits import MAX_COLUMNS
 from deeptimestream.reading.names import key, spellings
 
 BATCH_ROWS = 1 << 18
+BATCH_BYTES = 64 << 20  # so that a file of huge cells is refused before it is all in memory
 T = TypeVar("T")
 _DAMAGE = (
     pa.ArrowException,
@@ -27,6 +30,7 @@ _DAMAGE = (
     UnicodeError,
     zlib.error,
     lzma.LZMAError,
+    zipfile.BadZipFile,
 )
 
 
@@ -76,11 +80,12 @@ class Sheet:
         return None
 
     def batches(self, columns: Sequence[str]) -> Iterator["Rows"]:
-        start = 1
+        start, wanted = 1, list(dict.fromkeys(columns))
         with reporting_damage(self.name):
-            for batch in self.scan(list(dict.fromkeys(columns))):
+            for batch in self.scan(wanted):
                 if len(batch):
-                    yield Rows(self.name, batch, range(start, start + len(batch)))
+                    numbers = range(start, start + len(batch))
+                    yield Rows(self.name, plain_batch(batch.select(wanted)), numbers)
                 start += len(batch)
 
 

@@ -1,5 +1,6 @@
 """Tables of user or item attributes, with one row for each id."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from deeptimestream.data.schema import Kind, Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.cells import quoted
 from deeptimestream.reading.columns import as_ids, as_text
+from deeptimestream.reading.limits import MAX_SIDE_COLUMN_BYTES
 from deeptimestream.reading.names import feature_name, key
 from deeptimestream.reading.sheet import Sheet, listed
 
@@ -32,7 +34,7 @@ def read_side_table(
     """Read the wanted columns that the sheets have: by default, all that their layout allows."""
     if wanted is None and sheets[0].allowed is not None:
         wanted = list(sheets[0].allowed)
-    parts, ignored = [], []
+    parts, ignored, sizes = [], [], Counter[str]()
     for sheet in sheets:
         id_column = _id_column(sheet, owner, schema)
         headers = _features(sheet, owner, id_column, wanted)
@@ -40,6 +42,12 @@ def read_side_table(
         ignored += [column for column in sheet.columns if column not in used]
         for rows in sheet.batches(used):
             texts = {name: rows.read(header, as_text) for name, header in headers.items()}
+            sizes.update({name: column.nbytes for name, column in texts.items()})
+            if huge := [name for name in texts if sizes[name] > MAX_SIDE_COLUMN_BYTES]:
+                raise InputError(
+                    f"{sheet.name} has more than {MAX_SIDE_COLUMN_BYTES >> 20:,} MiB of text in "
+                    f"{listed(huge)}, the limit. Name the other columns with --{owner}-columns."
+                )
             parts.append(pa.table({"": rows.read(id_column, as_ids), **texts}))
     name = sheets[0].name
     if not parts:

@@ -14,7 +14,7 @@ from deeptimestream.reading.memory import memory_sheet
 from deeptimestream.reading.parquet import parquet_sheet, partition_values
 from deeptimestream.reading.records import json_records, record_sheet, spreadsheet_sheet
 from deeptimestream.reading.sheet import Sheet, reporting_damage
-from deeptimestream.reading.text import plain_name
+from deeptimestream.reading.text import plain_name, zipped_name
 
 # A path, several paths, a folder, a pandas, Polars or Arrow table, a dict of columns, or records.
 Source = Any
@@ -24,6 +24,7 @@ LARGE_BYTES = 32 << 20
 _PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z")
 _TABLES = (".csv", ".tsv", *_PARQUET, *_JSON_LINES, *_SPREADSHEETS)
 
 
@@ -70,11 +71,15 @@ def paths_of(source: Source) -> list[Path]:
 
 
 def _visible_files(folder: Path) -> list[Path]:
-    """Without markers and checksums such as Spark's `_SUCCESS` and `.part-0.crc`."""
+    """Without markers and checksums such as Spark's `_SUCCESS` and `.part-0.crc`.
+
+    An archive is left out if it has been unpacked beside itself.
+    """
     return sorted(
         file
         for file in folder.rglob("*")
         if file.is_file()
+        and not (file.suffix.lower() == ".zip" and file.with_suffix("").exists())
         and not any(part[0] in "_." and "=" not in part for part in file.relative_to(folder).parts)
     )
 
@@ -94,7 +99,9 @@ def _table_files(path: Path) -> list[Path]:
 def _file_sheet(path: Path, root: Path, known: Collection[str]) -> Sheet:
     name = plain_name(path)
     with reporting_damage(path):
-        if name.endswith((".zip", ".tar", ".tgz", ".7z")):
+        if is_zip := path.suffix.lower() == ".zip":
+            name = zipped_name(path).lower()
+        if name.endswith(_ARCHIVES) or (is_zip and name.endswith((*_PARQUET, *_SPREADSHEETS))):
             raise InputError(f"{path} is an archive. Unpack it, and name the folder or the files.")
         if layout := layout_of(path):
             return layout.open(path)

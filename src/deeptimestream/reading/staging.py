@@ -6,9 +6,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from deeptimestream.data.schema import Schema
-from deeptimestream.reading.columns import as_ids, as_labels, as_text
+from deeptimestream.errors import InputError
+from deeptimestream.reading.cells import NoIdError
+from deeptimestream.reading.columns import BadCellError, as_ids, as_labels, as_text
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.sheet import Rows
+from deeptimestream.reading.time_units import TimeUnitNeededError, is_in_doubt, settle_time_unit
 from deeptimestream.reading.times import DateOrderNeededError, read_times, settle_date_order
 from deeptimestream.reading.workspace import Spool, Workspace
 
@@ -19,7 +22,27 @@ class Staged(NamedTuple):
     sizes: list[int]  # the events from each file
 
 
-def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> Staged:
+def stage(
+    space: Workspace, logs: Sequence[Roles], schema: Schema, *, is_new: bool = False
+) -> Staged:
+    """Only a log that `is_new` may settle the schema's time unit. Later files must follow it."""
+    try:
+        return _stage(space, logs, schema, unit_is_settled=schema.time_unit is not None)
+    except TimeUnitNeededError:
+        unit = settle_time_unit(_time_texts(logs))
+    if is_new:
+        schema = schema.model_copy(update={"time_unit": unit})
+    elif unit not in (None, "s", "yyyymmdd"):
+        raise InputError(
+            f"The times in {logs[0].sheet.name} look like {unit}, and the model's log had no such "
+            f"times. Write them as Unix time or ISO text, or train with --time-unit {unit}."
+        )
+    return _stage(space, logs, schema, unit_is_settled=True)
+
+
+def _stage(
+    space: Workspace, logs: Sequence[Roles], schema: Schema, unit_is_settled: bool
+) -> Staged:
     features = list(dict.fromkeys(name for roles in logs for name in roles.features))
     layout = pa.schema(
         [("user", pa.string()), ("item", pa.string()), ("time", pa.int64())]
@@ -32,6 +55,8 @@ def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> Staged:
         nonlocal total
         for file, roles in enumerate(logs):
             for rows in roles.sheet.batches(roles.used):
+                if not unit_is_settled and rows.read(roles.columns["time"], is_in_doubt):
+                    raise TimeUnitNeededError
                 total += len(rows.batch)
                 kept = rows.filter(roles.keep_if.holds(rows, schema)) if roles.keep_if else rows
                 sizes[file] += len(kept.batch)
@@ -42,14 +67,14 @@ def stage(space: Workspace, logs: Sequence[Roles], schema: Schema) -> Staged:
         events = space.spool("events", layout, batches())
     except DateOrderNeededError as date:
         order = settle_date_order(_time_texts(logs), str(date))
-        return stage(space, logs, schema.model_copy(update={"date_order": order}))
+        return _stage(space, logs, schema.model_copy(update={"date_order": order}), unit_is_settled)
     return Staged(events, schema.model_copy(update={"filtered_rows": total - events.rows}), sizes)
 
 
 def _convert(rows: Rows, roles: Roles, schema: Schema, features: Sequence[str]) -> list[pa.Array]:
     arrays = [
-        rows.read(roles.columns["user"], as_ids),
-        rows.read(roles.columns["item"], as_ids),
+        _ids(rows, roles.columns["user"]),
+        _ids(rows, roles.columns["item"]),
         rows.read(roles.columns["time"], lambda column: read_times(column, schema)),
     ]
     if roles.click_if:
@@ -59,6 +84,22 @@ def _convert(rows: Rows, roles: Roles, schema: Schema, features: Sequence[str]) 
     absent = pa.nulls(len(rows.batch), pa.string())
     headers = map(roles.features.get, features)
     return arrays + [rows.read(header, as_text) if header else absent for header in headers]
+
+
+def _ids(rows: Rows, header: str) -> pa.Array:
+    def read(column: pa.Array) -> pa.Array:
+        try:
+            return as_ids(column)
+        except BadCellError as error:
+            if not isinstance(error.reason, NoIdError):
+                raise
+            cell = as_text(column[error.row : error.row + 1])[0].as_py()
+            fault = "stands for a missing id" if cell else "the cell is empty"
+            test = f"{header} != '{cell or ''}'"
+            reason = f'{fault}. Fill it in, or train without such rows: --keep-if "{test}"'
+            raise BadCellError(error.row, cell, reason) from None
+
+    return rows.read(header, read)
 
 
 def _time_texts(logs: Sequence[Roles]) -> Iterator[pa.Array]:

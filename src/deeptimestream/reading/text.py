@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +20,7 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": lambda path: io.BufferedReader(pa.input_stream(path, compression="zstd")),
+    ".zip": lambda path: _open_zipped(path),
 }
 _SAMPLE_BYTES = 8 << 20
 
@@ -31,6 +33,26 @@ def plain_name(path: Path) -> str:
 def open_bytes(path: Path) -> BinaryIO:
     opener = _OPENERS.get(path.suffix.lower())
     return opener(path) if opener else path.open("rb")
+
+
+def zipped_name(path: Path) -> str:
+    """The name of the one file in a zip archive."""
+    with zipfile.ZipFile(path) as archive:
+        # macOS adds a hidden file for each.
+        names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in "."]
+    if len(names) != 1:
+        raise InputError(
+            f"{path} is an archive of {len(names)} files. Unpack it, and name the folder or files."
+        )
+    return names[0]
+
+
+def _open_zipped(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:  # the file stays open until its member is closed
+        try:
+            return archive.open(zipped_name(path))
+        except RuntimeError as error:  # a password, or a compression that Python lacks
+            raise InputError(f"{path} cannot be opened: {error}. Unpack it first.") from None
 
 
 def encoding_of(path: Path) -> str:

@@ -14,8 +14,8 @@ from dateutil import parser
 
 from deeptimestream.data.schema import DateOrder, Schema, TimeUnit
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.columns import as_text, map_cells, required
+from deeptimestream.reading import cells, compact_times
+from deeptimestream.reading.columns import BadCellError, as_text, fill_in, refuse, required
 from deeptimestream.units import DAY, SECOND, YEAR
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -27,8 +27,9 @@ _SPREADSHEET_EPOCH = -25_569 * DAY
 
 _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?([eE][-+]?\d{1,2})?")
 _GROUPED = re.compile(r"\d{1,3}([,.\s'])\d{3}(\1\d{3})+")
-_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?")
+_ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")  # as a spreadsheet shows a long number
 _DAY_AND_MONTH = re.compile(r"(?:[A-Za-z]+,? )?(\d\d?)([/.-]) ?(\d\d?)\2 ?(\d{4}|\d\d)\b")
+_LOST_DIGITS = "is a time that has lost digits. Export the times again, as text or integers"
 _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 _UNREADABLE = "is not a time. Use Unix time or ISO text such as 2027-01-31 21:00:00"
 
@@ -49,6 +50,8 @@ def zone(name: str) -> tzinfo:
 def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
     """One time, read as the cells of the schema's files are."""
     cell = cells.text(value) or ""
+    if isinstance(value, np.float32) and abs(value) >= cells.exact_below(np.float32):
+        raise InputError(f"{cells.quoted(cell)} {_LOST_DIGITS}.")
     if schema.date_order is None and (order := _evident_order(cell)):
         schema = schema.model_copy(update={"date_order": order})
     try:
@@ -63,79 +66,94 @@ def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
 
 def read_times(column: pa.Array, schema: Schema) -> pa.Array:
     """`parse_time` for a column. Unix and ISO times never pass through Python."""
+    if pa.types.is_duration(column.type):
+        raise BadCellError(0, column[0].as_py(), _UNREADABLE)
+    if column.type == pa.float32():
+        rounded = pc.greater_equal(pc.abs(column), cells.exact_below(np.float32))
+        refuse(column, rounded, _LOST_DIGITS)
     if not (pa.types.is_temporal(column.type) or pa.types.is_integer(column.type)):
         column = as_text(column)
     required(column)
-    if schema.time_unit is None and _counts_seconds_from_zero(column):
-        schema = schema.model_copy(update={"time_unit": "s"})
-    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    try:
         times = _read_at_once(column, schema)
-        if times is not None and times.min() > _EARLIEST and times.max() < _LATEST:
-            return pa.array(times)
-    return map_cells(as_text(column), lambda cell: _moment(cell, schema), pa.int64())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        times = pa.nulls(len(column), pa.int64())
+    if not times.null_count:
+        return times
+    return fill_in(times, as_text(column), lambda cell: _moment(cell, schema))
 
 
 def settle_date_order(texts: Iterable[pa.Array], example: str) -> DateOrder:
-    """The order shown by the first date that can be read only one way."""
+    """The order shown by a date that can be read only one way, or else by dots."""
+    usual = None
     for column in texts:
         for cell in column.drop_null().unique().to_pylist():
-            if order := _evident_order(cell):
+            if order := _evident_order(cell.replace(".", "/", 2)):
                 return order
+            usual = usual or _evident_order(cell)
+    if usual:
+        return usual
     raise InputError(
         f"Dates such as {example!r} could be day-first or month-first. Write them as "
         "year-month-day, or train with --date-order day-first or --date-order month-first."
     )
 
 
-def _counts_seconds_from_zero(column: pa.Array) -> bool:
-    """Such a clock passes through numbers like 20270131, which are then not dates."""
-
-    def all_match(part: pa.Array, pattern: str) -> bool:
-        return not pc.match_substring_regex(as_text(part), f"^{pattern}$").false_count
-
-    small = r"\d{1,8}([.,]\d+)?"
-    is_small = all_match(column[:1], small) and all_match(column, small)
-    return is_small and not all_match(column, _COMPACT.pattern)
-
-
-def _read_at_once(column: pa.Array, schema: Schema) -> np.ndarray | None:
-    """The times, if the column is all of one common form."""
+def _read_at_once(column: pa.Array, schema: Schema) -> pa.Array:
+    """The times that are of one common form, and null for those that `_moment` must read."""
     if pa.types.is_string(column.type):
-        first = column[0].as_py()
-        if re.fullmatch(r"\d{9,10}\.\d+", first) and schema.time_unit in (None, "s"):
-            nanoseconds = pc.multiply(column.cast(pa.decimal128(19, 9)), Decimal(10**9))
-            return nanoseconds.cast(pa.int64()).to_numpy() // 1000
+        if (digits := pc.ascii_is_decimal(column)).true_count > len(column) / 2:
+            column = pc.if_else(digits, column, None) if digits.false_count else column
+            return _from_integers(column.cast(pa.int64()), schema.time_unit)
+        if _NUMBER.fullmatch(first := column[0].as_py()):
+            return _from_fractions(column, schema.time_unit)
         offset = re.search(r"(Z|:\d\d(\.\d+)?[-+][\d:]+)$", first)
-        iso = pa.timestamp("ns", "UTC" if offset else None)
-        column = column.cast(pa.int64() if first.isdigit() else iso)
+        column = column.cast(pa.timestamp("ns", "UTC" if offset else None))
     if pa.types.is_integer(column.type):
-        return _from_integers(column.cast(pa.int64()).to_numpy(), schema.time_unit)
-    if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("us"))
+        return _from_integers(column.cast(pa.int64()), schema.time_unit)
     if not pa.types.is_timestamp(column.type):
-        return None
-    if column.type.tz is None and zone(schema.timezone) is not UTC:
-        column = pc.assume_timezone(column, schema.timezone, ambiguous="earliest")
-    return _from_integers(column.cast(pa.int64()).to_numpy(), column.type.unit)
+        column = column.cast(pa.timestamp("us"))
+    if column.type.tz is not None or zone(schema.timezone) is UTC:
+        return _from_integers(column.cast(pa.int64()), column.type.unit)
+    column = pc.assume_timezone(column, schema.timezone, ambiguous="earliest")
+    times = _from_integers(column.cast(pa.int64()), column.type.unit)
+    return pc.if_else(pc.less(times, 2**31 * SECOND), times, None)  # Arrow's summer time ends then
 
 
-def _from_integers(numbers: np.ndarray, unit: TimeUnit | None) -> np.ndarray | None:
-    low, high = int(numbers.min()), int(numbers.max())
-    if unit is None and _unit_of(low) == _unit_of(high) and not _COMPACT.fullmatch(str(high)):
-        unit = _unit_of(high)
-    if unit is None or unit not in _UNITS or max(high, -low) * _NANOSECONDS[unit] >= 2**63:
-        return None
-    return numbers * _NANOSECONDS[unit] // 1000
+def _from_fractions(column: pa.Array, unit: TimeUnit | None) -> pa.Array:
+    """Unix seconds with decimals."""
+    if unit not in (None, "s"):
+        return pa.nulls(len(column), pa.int64())
+    seconds = pc.if_else(pc.match_substring_regex(column, r"^[1-9]\d{8,9}(\.\d+)?$"), column, None)
+    nanoseconds = pc.multiply(seconds.cast(pa.decimal128(19, 9)), Decimal(10**9))
+    return _from_integers(nanoseconds.cast(pa.int64()), "ns")
 
 
-def _unit_of(number: int | Decimal) -> TimeUnit:
+def _from_integers(column: pa.Array, unit: TimeUnit | None) -> pa.Array:
+    """Without a unit, the median's is taken, and numbers of any other size are left null."""
+    numbers, unread = column.fill_null(0).to_numpy(), column.is_null().to_numpy(False)
+    if unit is None:
+        unit = _unit_of(np.median(numbers[:: len(numbers) // 100 + 1]))
+        bounds = (10**8, *_UNIT_BOUNDS, 2**63 - 1)  # smaller numbers may be dates
+        place = _UNITS.index(unit)
+        unread = unread | (numbers < bounds[place]) | (numbers >= bounds[place + 1])
+    if unit not in _UNITS:
+        return pa.nulls(len(column), pa.int64())
+    size = _NANOSECONDS[unit]
+    unread = unread | (numbers <= _EARLIEST * 1000 // size) | (numbers >= _LATEST * 1000 // size)
+    return pa.array(numbers * size // 1000, mask=unread if unread.any() else None)
+
+
+def _unit_of(number: float | Decimal) -> TimeUnit:
     return _UNITS[sum(abs(int(number)) >= bound for bound in _UNIT_BOUNDS)]
 
 
 def _moment(cell: str, schema: Schema) -> int:
     if _GROUPED.fullmatch(cell):
         cell = re.sub(r"\D", "", cell)
-    if _NUMBER.fullmatch(cell) and (schema.time_unit or not _COMPACT.fullmatch(cell)):
+    if _ROUNDED.fullmatch(cell):
+        raise ValueError(_LOST_DIGITS)
+    if _NUMBER.fullmatch(cell):
         time = _from_number(Decimal(cell.replace(",", ".")), schema)
     else:
         time = _from_calendar(_calendar(cell, schema.date_order), schema)
@@ -145,12 +163,27 @@ def _moment(cell: str, schema: Schema) -> int:
 
 
 def _from_number(number: Decimal, schema: Schema) -> int:
-    unit = schema.time_unit or _unit_of(number)
+    if number == int(number) and (form := _compact_form(int(number), schema.time_unit)):
+        try:
+            moment = datetime(*compact_times.fields(int(number), form))  # type: ignore[arg-type]
+        except ValueError:
+            raise ValueError(f"is not a time as {form}. Correct it, or pass --time-unit") from None
+        return _from_calendar(moment, schema)
+    unit = schema.time_unit if schema.time_unit in _NANOSECONDS else _unit_of(number)
     time = int(number * _NANOSECONDS[unit]) // 1000
     if unit != "spreadsheet-days" or abs(number) > 10**6:
         return time
     local = _EPOCH + timedelta(seconds=round((time + _SPREADSHEET_EPOCH) / SECOND))
     return _from_calendar(local.replace(tzinfo=None), schema)
+
+
+def _compact_form(number: int, unit: TimeUnit | None) -> str | None:
+    """The form in which the number is a date, or None if it is a count of some unit."""
+    if unit in _NANOSECONDS:
+        return None
+    if unit and compact_times.claims(number, unit):
+        return unit
+    return next((form for form in compact_times.UNASKED if compact_times.fits(number, form)), None)
 
 
 def _from_calendar(moment: datetime, schema: Schema) -> int:

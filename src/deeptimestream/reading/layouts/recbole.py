@@ -1,12 +1,14 @@
 """RecBole's atomic files: tab-separated, with header cells of the form `name:type`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from deeptimestream.data.schema import Kind
 from deeptimestream.errors import InputError
+from deeptimestream.reading import cells
 from deeptimestream.reading.delimited import headless_sheet
 from deeptimestream.reading.names import feature_name, words
 from deeptimestream.reading.records import Record, record_sheet
@@ -16,6 +18,9 @@ from deeptimestream.reading.text import encoding_of, lines
 _KINDS: dict[str, Kind] = {"token": "categorical", "token_seq": "multi", "float": "numeric"}
 _GROUPINGS = ("category", "categories", "class", "genre", "genres")
 _UNSAFE = {"title", "name", "url", "zip", "rank", "sales", "rating", "stars", "count", "average"}
+_UNSAFE |= {"elite", "friends", "address"}
+# Most numbers in these files are totals up to the day of the export, so only these are used.
+_LASTING = {"price", "age", "year", "duration", "length", "latitude", "longitude"}
 
 
 def interactions(path: Path) -> Sheet:
@@ -29,31 +34,58 @@ def attributes(path: Path) -> Sheet:
     kinds |= {"category": "categorical"} if grouping else {}
 
     def records() -> Iterator[Record]:
-        for number, line in enumerate(islice(lines(path), 1, None), 2):
-            if not line.strip():
-                continue
-            if len(row := line.split("\t")) != len(types):
-                raise InputError(
-                    f"{path}, line {number:,}: {len(row)} cells for {len(types)} columns. "
-                    "Correct or remove the line."
-                )
-            record = {
-                name: _tokens(cell) if kind == "token_seq" else [cell]
-                for (name, kind), cell in zip(types.items(), row, strict=True)
-            }
-            first = {"category": record[grouping][:1]} if grouping else {}
-            yield {name: "|".join(tokens) for name, tokens in (record | first).items()}
+        with_commas = {name for row in _rows(path, types) for name in row if ", " in row[name]}
+        for row in _rows(path, types):
+            record: dict[str, object] = dict(row)
+            for name in (name for name in row if types[name] == "token_seq"):
+                tokens = _tokens(row[name], name in with_commas)
+                record[name] = tokens or None
+                if name == grouping:  # a path ends in its category, and a list starts with it
+                    record["category"] = (
+                        tokens[-1 if _is_path(row[name]) else 0] if tokens else None
+                    )
+            if grouping:
+                record.setdefault("category", row[grouping])
+            yield record
 
     columns = list(types | ({"category": ""} if grouping else {}))
-    allowed = {name: kind for name, kind in kinds.items() if not words(name) & _UNSAFE}
+    allowed = {name: kind for name, kind in kinds.items() if _is_safe(name, kind)}
     return replace(record_sheet(str(path), records, columns), allowed=allowed, kinds=kinds)
 
 
+def _is_safe(name: str, kind: Kind) -> bool:
+    return not words(name) & _UNSAFE and (kind != "numeric" or bool(words(name) & _LASTING))
+
+
 def _types(path: Path) -> dict[str, str]:
-    cells = (cell.strip().rpartition(":") for cell in next(lines(path)).split("\t"))
-    return {name: kind for name, _, kind in cells}
+    header = (cell.strip().rpartition(":") for cell in next(lines(path)).split("\t"))
+    return {name: kind for name, _, kind in header}
 
 
-def _tokens(cell: str) -> list[str]:
-    """Spaces part the tokens, except in the converted Amazon files, which quote theirs."""
-    return cell.strip("'").split("', '") if cell.startswith("'") else cell.split()
+def _rows(path: Path, columns: Collection[str]) -> Iterator[dict[str, str]]:
+    for number, line in enumerate(islice(lines(path), 1, None), 2):
+        if not line.strip():
+            continue
+        if len(row := line.split("\t")) != len(columns):
+            raise InputError(
+                f"{path}, line {number:,}: {len(row)} cells for {len(columns)} columns. "
+                "Correct or remove the line."
+            )
+        yield dict(zip(columns, map(_unquoted, row), strict=True))
+
+
+def _unquoted(cell: str) -> str:
+    """Some converters quote as CSV does, and others leave a title's lone quote as it is."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*"', cell) else cell
+
+
+def _is_path(cell: str) -> bool:
+    """Amazon's category paths are Python lists without their brackets."""
+    return bool(re.fullmatch(r"""['"].*['"]""", cell))
+
+
+def _tokens(cell: str, with_commas: bool) -> list[str]:
+    """Spaces part the tokens, unless they are quoted, or their column uses commas as Yelp's do."""
+    if _is_path(cell):
+        return ["".join(groups) for groups in cells.LIST_ENTRY.findall(cell)]
+    return cell.split(", ") if with_commas and cell else cell.split()
