@@ -2,16 +2,22 @@ import base64
 import html
 import re
 from dataclasses import replace
+from datetime import datetime
+from itertools import combinations
+from types import SimpleNamespace
 from xml.etree import ElementTree
+from zoneinfo import ZoneInfo
 
+import matplotlib
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
 import deeptimestream as dts
-from deeptimestream.evaluation import model_report, page
+from deeptimestream.evaluation import figures, model_report, page
 from deeptimestream.evaluation.interests import trace_interests
+from deeptimestream.units import SECOND
 
 # Saving turns a failed report into a warning.
 pytestmark = pytest.mark.filterwarnings("error")
@@ -92,6 +98,69 @@ def test_interests_follow_the_planted_day_and_night(world, model):
     found = [traced.topics[best].name.removeprefix(AWKWARD) for best in shares.argmax(axis=0)]
     np.testing.assert_allclose(shares.sum(axis=0), 1)
     assert np.mean(np.array(found) == planted) > 0.7
+
+
+def drawn(picture, *arguments):
+    with matplotlib.rc_context(figures._STYLE):
+        figure = picture.__wrapped__(*arguments)
+        figure.draw_without_rendering()
+    return figure
+
+
+@pytest.mark.parametrize(
+    ("timezone", "day", "hours"),
+    [
+        ("America/New_York", "2026-03-08", 23),
+        ("America/New_York", "2026-11-01", 25),
+        ("America/Santiago", "2026-09-06", 23),  # a day with no midnight
+        ("Asia/Kathmandu", "2026-06-01", 24),
+        ("Pacific/Kiritimati", "2026-06-01", 24),
+    ],
+)
+def test_interests_are_drawn_on_the_logs_own_clock(timezone, day, hours):
+    dates = np.datetime64(day) + np.arange(-20, 2)
+    clicks = [
+        {"user_id": "u", "item_id": item, "timestamp": f"{date} {clock}"}
+        for date in dates
+        for item, clock in (("news", "07:30"), ("film", "22:00"))
+    ]
+    log = dts.read_events(pa.Table.from_pylist(clicks), timezone=timezone)
+    model = dts.train(log, **QUICK | {"epochs": 0, "dynamics": "none"})
+    traced = trace_interests(model.network, model.dataset)
+    local = [datetime.fromtimestamp(time / SECOND, ZoneInfo(timezone)) for time in traced.hours]
+    assert [str(moment.date()) for moment in local[:-1]] == [day] * 2 * hours
+    assert not traced.whole_days
+
+    by_hour, by_day = drawn(figures.interests, traced).axes
+    assert by_hour.get_title("left").endswith(day) and by_hour.get_xlabel().endswith(timezone)
+    clock = {moment.hour + moment.minute / 60 for moment in local[:-1]}
+    assert list(by_hour.lines[0].get_xdata()) == [*sorted(clock), 24]
+    assert {hour for ticks in by_hour.lines[1::2] for hour in ticks.get_xdata()} == {7.5, 22}
+    for line in by_day.lines:
+        np.testing.assert_array_equal(line.get_xdata().astype("M8[D]"), dates[1:-1])
+
+
+@pytest.mark.parametrize("suffix", ["", "T00:00:00Z"])
+def test_dates_alone_are_known_in_any_zone(suffix):
+    days = [f"2026-03-{day:02}{suffix}" for day in range(1, 31)]
+    events = {"user_id": ["u"] * 30, "item_id": ["a", "b"] * 15, "timestamp": days}
+    log = dts.read_events(events, timezone="Europe/Paris")
+    model = dts.train(log, **QUICK | {"epochs": 0, "dynamics": "none"})
+    assert trace_interests(model.network, model.dataset).whole_days
+
+
+@pytest.mark.parametrize("step", [0.01, 1e-7])
+def test_the_labels_of_learning_curves_stay_apart_and_in_the_picture(step):
+    curve = [
+        SimpleNamespace(
+            epoch=n, loss=0.6 - n * step, valid={"gauc": 0.5 + n * step, "auc": n * step}
+        )
+        for n in (1, 2, 3)
+    ]
+    figure = drawn(figures.learning_curves, [[curve]], "auc")
+    boxes = [axes.get_tightbbox() for axes in figure.axes]
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
 
 
 def test_sampling_is_declared(model, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from matplotlib.dates import DateFormatter, DayLocator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from deeptimestream.evaluation.interests import Interests
+from deeptimestream.evaluation.interests import Interests, to_local
 from deeptimestream.evaluation.metrics import CalibrationCurve
 from deeptimestream.evaluation.tables import METRIC_NAMES
 from deeptimestream.record import Epoch
@@ -64,10 +64,8 @@ def _picture(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 
 def _panels(count: int, height: float = 2.7) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(9, height))
-    margins = {"left": 0.07, "right": 0.98, "bottom": 0.5 / height, "top": 1 - 0.3 / height}
-    panels = figure.subplots(1, count, squeeze=False, gridspec_kw=margins | {"wspace": 0.25})
-    return figure, list(panels[0])
+    figure = Figure(figsize=(9, height), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False, gridspec_kw={"wspace": 0.06})[0])
 
 
 @_picture
@@ -123,19 +121,21 @@ def accuracy_by_group(
 @_picture
 def interests(traced: Interests) -> Figure:
     figure, (by_hour, by_day) = _panels(2, height=3.3)
-    hours = (np.array(traced.hours) - traced.hours[0]) / HOUR
-    days = np.array(traced.days, dtype="datetime64[us]") + np.timedelta64(12, "h")
+    # An hour that comes twice, as daylight saving ends, is drawn once.
+    clock, once = np.unique(to_local(traced.hours, traced.timezone), return_index=True)
+    midnights = to_local(traced.days, traced.timezone) // DAY * DAY
+    hours, days = (clock - midnights[-1]) / HOUR, (midnights + 12 * HOUR).astype("M8[us]")
     top = 1.08 * max(max(*topic.by_hour, *topic.by_day, 0.1) for topic in traced.topics)
     for number, (topic, colour) in enumerate(zip(traced.topics, COLOURS, strict=False), 1):
-        by_hour.plot(hours, topic.by_hour, color=colour)
+        by_hour.plot(hours, np.take(topic.by_hour, once), color=colour)
         by_day.plot(days, topic.by_day, color=colour, marker="o" if len(days) < 3 else "")
-        clicks = np.array(topic.clicks, dtype=np.int64)
-        recent = clicks[(clicks >= traced.days[0]) & (clicks < traced.days[-1] + DAY)]
+        clicks = to_local(topic.clicks, traced.timezone)
+        recent = clicks[(clicks >= midnights[0]) & (clicks < midnights[-1] + DAY)]
         for axes, ticks in ((by_hour, clicks % DAY / HOUR), (by_day, recent.astype("M8[us]"))):
             axes.plot(ticks, np.full(len(ticks), -0.045 * top * number), "|", color=colour, ms=6)
 
-    day = np.datetime64(traced.hours[0], "us").astype("M8[D]")
-    by_hour.set(title=f"Share of interest over one day, {day}", xlabel="time of day, UTC")
+    by_hour.set_title(f"Share of interest over one day, {days[-1].astype('M8[D]')}")
+    by_hour.set_xlabel(f"time of day, {traced.timezone}")
     by_hour.set_xticks(range(0, 25, 6), [f"{hour}:00" for hour in range(0, 25, 6)])
     by_day.set(title="Over the weeks, as daily means")
     by_day.set_xlim(days[0] - np.timedelta64(1, "D"), days[-1] + np.timedelta64(1, "D"))

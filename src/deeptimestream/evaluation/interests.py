@@ -1,6 +1,9 @@
 """One user's interests as a model sees them, over a day and over weeks: the paper's Figure 1."""
 
+from datetime import UTC, datetime, timedelta
+
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from deeptimestream.arrays import Array
@@ -9,6 +12,7 @@ from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.entities import UNKNOWN
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.network import Network
+from deeptimestream.reading.times import zone
 from deeptimestream.scoring import score_rows
 from deeptimestream.units import DAY, HOUR, WEEK
 
@@ -18,6 +22,7 @@ SPAN, DAYS_SHOWN = 8 * WEEK, 28
 HOURS_AVERAGED = np.array([3, 9, 15, 21]) * HOUR
 CLICKS_SHOWN = 300
 CLICKS_COUNTED = 200_000  # to find each topic's popular items
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 
 
 class Topic(BaseModel):
@@ -28,13 +33,35 @@ class Topic(BaseModel):
 
 
 class Interests(BaseModel):
-    """Times are microseconds."""
+    """Times are microseconds since 1970 UTC. Days begin at midnight in `timezone`."""
 
     user: str
     grouping: str | None  # the attribute whose values are the topics; None if items are
     hours: list[int]
     days: list[int]
     topics: list[Topic]
+    timezone: str = "UTC"
+
+    @property
+    def whole_days(self) -> bool:
+        """Whether the clicks have dates alone: all at midnight, in UTC or in `timezone`."""
+        clicks = np.concatenate([topic.clicks for topic in self.topics])
+        return not ((clicks % DAY).any() and (to_local(clicks, self.timezone) % DAY).any())
+
+
+def to_local(times: ArrayLike, timezone: str) -> Array:
+    """What the clocks of `timezone` show at each time, as microseconds since they showed 1970."""
+    moments = (each.replace(tzinfo=UTC).astimezone(zone(timezone)) for each in _datetimes(times))
+    return np.array([(each.replace(tzinfo=None) - _EPOCH) // _MICROSECOND for each in moments], int)
+
+
+def _from_local(times: ArrayLike, timezone: str) -> Array:
+    moments = (each.replace(tzinfo=zone(timezone)) for each in _datetimes(times))
+    return np.array([(each - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND for each in moments], int)
+
+
+def _datetimes(times: ArrayLike) -> list[datetime]:
+    return np.asarray(times, dtype="datetime64[us]").ravel().tolist()
 
 
 def trace_interests(network: Network, dataset: Dataset) -> Interests | None:
@@ -57,19 +84,24 @@ def trace_interests(network: Network, dataset: Dataset) -> Interests | None:
     members = [_commonest(seen[topic_of(seen) == topic], ITEMS_A_TOPIC) for topic in topics]
 
     # From here on, the user has a history and every topic has an item.
-    first_day = max(time[0], *(dataset.born[items].min() for items in members)) // DAY + 1
-    last_day = max(time[-1] // DAY - 1, first_day)
+    start = max(time[0], *(dataset.born[items].min() for items in members))
+    timezone = dataset.log.schema.timezone
+    first_day, last_day = to_local([start, time[-1]], timezone) // DAY + [1, -1]
+    last_day = max(last_day, first_day)
     days = np.linspace(max(first_day, last_day - SPAN // DAY), last_day, DAYS_SHOWN)
     days = np.unique(days.round().astype(np.int64)) * DAY
-    hours = last_day * DAY + np.arange(49) * (HOUR // 2)
+    midnight, next_midnight = _from_local([last_day * DAY, (last_day + 1) * DAY], timezone)
+    hours = np.arange(midnight, next_midnight + 1, HOUR // 2)
     by_hour = _shares(network, dataset, user, members, hours)
-    by_day = _shares(network, dataset, user, members, (days[:, None] + HOURS_AVERAGED).ravel())
+    averaged = _from_local(days[:, None] + HOURS_AVERAGED, timezone)
+    by_day = _shares(network, dataset, user, members, averaged)
     by_day = by_day.reshape(len(topics), len(days), -1).mean(axis=2)
     return Interests(
         user=dataset.log.user_ids[user].as_py(),
         grouping=grouping,
         hours=hours.tolist(),
-        days=days.tolist(),
+        days=_from_local(days, timezone).tolist(),
+        timezone=timezone,
         topics=[
             Topic(
                 name=_name(dataset, grouping, members[number][0]),
