@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+OLDEST_ONNXRUNTIME = $(shell sed -n 's/.*"onnxruntime>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
 .PHONY: demo test speed gpu
 
 demo: .venv/.installed
 	$(BIN)/dts demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/oldest-onnxruntime
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
@@ -32,6 +33,11 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.installed
+
+# Exports are tested on it too. It has no wheel for the newest Pythons, and there those tests skip.
+.venv/oldest-onnxruntime: pyproject.toml | $(BIN)/pip
+	rm -rf $@
+	-$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ onnxruntime==$(OLDEST_ONNXRUNTIME)
 
 .venv/.installed-peers: benchmarks/requirements.txt .venv/.installed-dev
 	$(INSTALL) --no-deps --requirement benchmarks/requirements.txt

@@ -5,14 +5,16 @@ import runpy
 import subprocess
 import sys
 from functools import cache
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pytest
 import torch
+from export.runtimes import FAULTY, on_the_oldest_onnxruntime
 from typer.testing import CliRunner
 
 import deeptimestream as dts
@@ -21,7 +23,7 @@ from deeptimestream.exporting import graph
 from deeptimestream.network import Network
 from deeptimestream.nn.own import Own
 from deeptimestream.settings import Base, Dynamics, Fusion
-from deeptimestream.units import DAY, SECOND
+from deeptimestream.units import SECOND
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "score_onnx.py"
 Scorer = runpy.run_path(str(EXAMPLE))["Scorer"]
@@ -38,10 +40,11 @@ QUICK = [
     ("pnn", "fixed-step", "add", False),
     ("din", "jump", "add", True),
     ("dien", "neural", "concat", True),
+    ("own", "jump", "concat", False),
 ]
 ALL = list(product(get_args(Base), get_args(Dynamics)))
 SLOW = [
-    pytest.param(*pair, get_args(Fusion)[n // 2 % 2], bool(n % 2), marks=pytest.mark.slow)
+    pytest.param((*pair, get_args(Fusion)[n // 2 % 2], bool(n % 2)), marks=pytest.mark.slow)
     for n, pair in enumerate(ALL)
     if pair not in [case[:2] for case in QUICK]
 ]
@@ -85,28 +88,28 @@ def random_model(rich, own_base=None, **changes):
     return dts.Model(network.eval(), model.vocabularies, model.log, model.record)
 
 
-def assert_example_agrees(model, folder, log=None):
-    scorer, rich = Scorer(folder), model.schema.labelled
+def assert_example_agrees(model, folder, log=None, oldest=False):
+    rich, requests, expected = model.schema.labelled, [], []
     items, context = [f"i{n}" for n in range(30)] + ["new"], CONTEXT if rich else {}
     settled = model.newest_event // SECOND + int(model.settings.feedback_delay)
-    for user, time in product(["user0", "user7", "nobody"], [settled + 1, END + 9 * DAY // SECOND]):
+    # 3,000 s is between 2^31 and 2^32 microseconds.
+    times = [settled + 1, settled + 3000, END + 9 * 86_400]
+    for user, time in product(["user0", "user7", "nobody", events()[-1]["user_id"]], times):
         own = [
             (row["timestamp"], row["item_id"], row["label"] if rich else 1)
             for row in log or events()
             if row["user_id"] == user
         ]
         rows = [{"user_id": user, "item_id": item, "timestamp": time} | context for item in items]
-        expected = model.predict(pa.Table.from_pylist(rows))
-        scores = scorer.score(items, time, own, PROFILES.get(user), context)
-        assert np.ptp(expected) > 2e-3
-        np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("base", "dynamics", "fusion", "rich"), QUICK + SLOW)
-def test_the_example_scores_as_predict_does(base, dynamics, fusion, rich, tmp_path):
-    model = random_model(rich, base=base, dynamics=dynamics, fusion=fusion, feedback_delay="2h")
-    assert dts.export(model, tmp_path / "out")["largest_difference"] < 1e-4
-    assert_example_agrees(model, tmp_path / "out")
+        expected.append(model.predict(pa.Table.from_pylist(rows)))
+        requests.append((items, time, own, PROFILES.get(user), context))
+    if oldest:
+        script = f"scorer = runpy.run_path({str(EXAMPLE)!r})['Scorer']({str(folder)!r})"
+        scores = on_the_oldest_onnxruntime(f"{script}; run = scorer.score", requests)
+    else:
+        scores = list(starmap(Scorer(folder).score, requests))
+    assert np.ptp(expected, axis=1).min() > 2e-3
+    np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
 
 
 class MaxPool(torch.nn.Module):
@@ -118,10 +121,44 @@ class MaxPool(torch.nn.Module):
         return self.head(torch.cat([(history * mask[..., None]).amax(1), target, side], dim=1))
 
 
-def test_a_base_of_ones_own_exports(tmp_path):
-    model = random_model(False, MaxPool, base="own", item_stream=False, fusion="concat")
-    dts.export(model, tmp_path / "out")
-    assert_example_agrees(model, tmp_path / "out")
+class LargeIntegers(MaxPool):
+    def forward(self, history, mask, target, side):
+        large = (mask.sum(1, keepdim=True) * torch.arange(3) << 29).clamp(min=1).amax(1)
+        return super().forward(history, mask, target, side) + large[:, None] / 2**33
+
+
+@pytest.fixture(scope="module", params=QUICK + SLOW, ids=lambda case: "-".join(map(str, case)))
+def exported(request, tmp_path_factory):
+    base, dynamics, fusion, rich = request.param
+    settings = {"base": base, "dynamics": dynamics, "fusion": fusion, "feedback_delay": "10m"}
+    if base == "own":
+        settings |= {"own_base": LargeIntegers, "item_stream": False}
+    model, folder = random_model(rich, **settings), tmp_path_factory.mktemp("export") / "out"
+    assert dts.export(model, folder)["largest_difference"] < 1e-4
+    return model, folder
+
+
+@pytest.mark.parametrize("oldest", [False, True], ids=["installed", "oldest"])
+def test_the_example_scores_as_predict_does(exported, oldest):
+    assert_example_agrees(*exported, oldest=oldest)
+
+
+def test_a_graph_has_only_what_onnxruntime_1_22_gets_right(exported):
+    def int64_operators(graph):
+        types = {
+            each.name: each.type.tensor_type.elem_type
+            for each in (*graph.value_info, *graph.output)
+        }
+        for node in graph.node:
+            if node.op_type in FAULTY and types[node.output[0]] == onnx.TensorProto.INT64:
+                yield node.op_type
+            for attribute in node.attribute:
+                yield from int64_operators(attribute.g)
+
+    proto = onnx.shape_inference.infer_shapes(onnx.load(exported[1] / "model.onnx"))
+    assert not list(int64_operators(proto.graph)) and not proto.functions
+    assert [(each.domain, each.version) for each in proto.opset_import] == [("", 20)]
+    assert proto.ir_version <= 10
 
 
 class Branching(MaxPool):

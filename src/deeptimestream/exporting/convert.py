@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass, ShapeInferencePass
 
 from deeptimestream.errors import InputError
 from deeptimestream.exporting.graph import Graph
 from deeptimestream.exporting.inputs import Input
+from deeptimestream.exporting.integers import replace_int64_comparisons
+
+OPSET = 20  # the exporter's default rises with PyTorch, past what older runtimes read
 
 
 def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
@@ -32,6 +35,7 @@ def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
                 dynamic_shapes={"request": free},
                 input_names=list(inputs),
                 output_names=["score"],
+                opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -43,6 +47,8 @@ def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
             "Use only what torch.export can trace: no branch on a tensor's values."
         ) from error
     assert program is not None
+    ShapeInferencePass(strict_mode=False)(program.model)  # the exporter leaves some types out
+    replace_int64_comparisons(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the exporter's paths
     program.save(path)
 
