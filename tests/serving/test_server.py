@@ -1,10 +1,11 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -20,9 +21,11 @@ from deeptimestream.serving.server import bind
 
 
 @contextmanager
-def running(folder, *options):
+def running(folder, *options, files=None):
     """A server process, a client of it, and what it said while starting."""
     command = [sys.executable, "-m", "deeptimestream", "serve", "model", "--port", "0", *options]
+    if files:
+        command = ["sh", "-c", f'ulimit -n {files} && exec "$@"', "sh", *command]
     environment = os.environ | {"TMPDIR": str(folder), "DTS_TOKEN": "secret"}
     with subprocess.Popen(
         command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True
@@ -81,6 +84,20 @@ def test_acknowledged_events_survive_a_kill(impressions, tmp_path):
         process.terminate()
         assert (process.wait(), process.stderr.read()) == (0, "")
     assert any(Path(state, "snapshot").iterdir())
+
+
+def test_more_silent_connections_than_files_leave_the_server_working(impressions, tmp_path):
+    impressions.model.save(tmp_path / "model")
+    with (
+        running(tmp_path, "--max-wait-seconds", "60", files=128) as (process, client, _),
+        ExitStack() as silent,
+    ):
+        for _ in range(400):
+            silent.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
+        assert client.get("/healthz").status_code == 200
+        assert client.post("/v1/events", json={"events": impressions.live}).status_code == 200
+        process.terminate()
+        assert process.wait() == 0
 
 
 def test_an_address_beyond_loopback_needs_a_token():

@@ -13,6 +13,8 @@ class Limits:
     events: int = 5_000
     waiting: int = 256
     wait_seconds: float = 5.0
+    header_bytes: int = 64 << 10
+    idle_seconds: int = 75  # a load balancer, often at 60, must be the one to close
 
     def named(self, name: str) -> str:
         return f"the limit of {getattr(self, name):,} (--max-{name.replace('_', '-')})"

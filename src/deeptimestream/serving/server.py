@@ -12,10 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from deeptimestream.errors import InputError
 from deeptimestream.model import Model
 from deeptimestream.serving.app import create_app
+from deeptimestream.serving.connections import limited_protocol, room_for_connections
 from deeptimestream.serving.limits import Limits
 from deeptimestream.serving.scorer import LiveScorer
 
@@ -58,14 +60,8 @@ def serve(
     for stop in signal.SIGINT, signal.SIGTERM:  # uvicorn raises them again once it has stopped
         signal.signal(stop, lambda *_: sys.exit(0))
     with _temporary(model, note) if state is None else LiveScorer(model, state) as scorer:
-        config = uvicorn.Config(
-            create_app(scorer, token and token.strip(), limits, durable=state is not None),
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-        )
+        app = create_app(scorer, token and token.strip(), limits, durable=state is not None)
+        config = configure(app, limits, room_for_connections())
         config.load()
         gc.collect()
         gc.freeze()  # or each full collection would walk all of PyTorch, in someone's request
@@ -73,6 +69,19 @@ def serve(
         host, port = listener.getsockname()[:2]
         note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         uvicorn.Server(config).run([listener])
+
+
+def configure(app: ASGIApp, limits: Limits, connections: int) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=limited_protocol(limits, connections),
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=limits.idle_seconds,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
 
 
 @contextmanager
