@@ -6,11 +6,13 @@
     peer.scores(batch)
 
 Both get fused Adam, no regularisation pass, and ReLU in attention, as we have: their default, Dice,
-is slower. Install them as requirements.txt says.
+is slower. Histories are padded to the longest in their batch. Install the libraries as
+requirements.txt says.
 """
 
 import sys
 from abc import ABC, abstractmethod
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 from unittest.mock import Mock, patch
 
@@ -30,6 +32,7 @@ EMBEDDING_STD = 0.01
 PADDING = 0
 
 Columns = dict[str, Array]
+Spans = dict[str, tuple[int, int]]  # each field's columns in one matrix
 
 
 class Encoder:
@@ -63,10 +66,10 @@ class Encoder:
         return columns
 
     def histories(self, rows: Rows, random: np.random.Generator | None = None) -> Columns:
-        """`length`, and `hist_*` of [rows, limit]. With `random`, DIEN's `neg_hist_*` too."""
+        """`length`, and `hist_*` of [rows, longest]. With `random`, DIEN's `neg_hist_*` too."""
         moments = Moments(rows.user, rows.time, rows.time, 0 if rows.tie is None else rows.tie)
         clicks, low, high = self.feed.histories(moments)
-        events = low[:, None] + np.arange(self.limit)
+        events = low[:, None] + np.arange((high - low).max(initial=1))
         real = events < high[:, None]
         items = {"hist_": clicks.item.take(events, mode="clip")}
         if random is not None:
@@ -199,14 +202,18 @@ class DeepCTR(Peer):
                 nn.init.xavier_uniform_(weight)
         return model
 
-    def _pack(self, columns: Columns) -> Tensor:
+    def _pack(self, columns: Columns) -> tuple[Tensor, Spans]:
         # Its DIEN fails on a batch with no history, so an empty one is a single padding item.
         columns["length"] = np.maximum(columns["length"], 1)
-        ordered = [columns[name] for name in self.model.feature_index]
-        return self.tensor(np.column_stack(ordered).astype(np.float32))
+        edges = pairwise(accumulate((column[0].size for column in columns.values()), initial=0))
+        matrix = np.column_stack(list(columns.values())).astype(np.float32)
+        return self.tensor(matrix), dict(zip(columns, edges, strict=True))
 
-    def _forward(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
-        probability = self.model(batch).flatten()
+    def _forward(self, batch: tuple[Tensor, Spans]) -> tuple[Tensor, Tensor | float]:
+        # It finds each field through this index, and no weight depends on a history's width.
+        matrix, spans = batch
+        self.model.feature_index.update(spans)
+        probability = self.model(matrix).flatten()
         return probability, self.model.aux_loss.sum() if self.base == "dien" else 0.0
 
     def _set_training(self, training: bool) -> None:
@@ -216,7 +223,11 @@ class DeepCTR(Peer):
 
 
 class RecHub(Peer):
-    """Its DIN and DIEN attend to ids and categories apart. Its DIEN's attention is bilinear."""
+    """Its DIN and DIEN attend to ids and categories apart. Its DIEN's attention is bilinear.
+
+    Its DIN's attention has batch normalisation, which counts padding, so the width moves its
+    training a little. For given weights, no score depends on the width.
+    """
 
     bases = ("wide-deep", "din", "dien")
 
