@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from datetime import datetime
 from functools import partial
@@ -20,7 +22,9 @@ from tiny import T0, random_model, world
 
 import deeptimestream as dts
 from deeptimestream.cli import main
+from deeptimestream.data.storage import load_log
 from deeptimestream.model_folder import FORMAT, MARKER
+from deeptimestream.outputs import locked
 from deeptimestream.units import DAY, SECOND
 
 HEADER = "user_id,item_id,timestamp"
@@ -231,6 +235,16 @@ def test_a_bad_log_is_refused_and_the_old_model_stays_whole(lines, cause):
         ("evaluate model absent.csv", "absent.csv"),
         ("predict model absent.csv --out out.csv", "absent.csv"),
         ("predict model rows.csv --out out.txt", ".parquet"),
+        ("predict model rows.csv --out rows.csv", "an input"),
+        ("predict model rows.csv --events events.csv --out ./events.csv", "an input"),
+        ("predict model rows.csv --events . --out events.csv", "an input"),
+        ("predict model rows.csv --out model/curves.csv", "among the files"),
+        ("predict model rows.csv --out model/log/new.parquet", "among the files"),
+        ("update model model/test_predictions.parquet --out model", "an input"),
+        (f"{TRAIN} --items model/log/items.parquet --out model", "an input"),
+        (f"{TRAIN} --out model/log/inner", "among the files"),
+        (f"{TRAIN} --out other --tensorboard other/board", "--tensorboard"),
+        ("export model --out model/log/onnx", "among the files"),
         ("rank model --user u1 --at soon", "soon"),
         ("rank model --user u1 --context device=tv", "device"),
         ("rank model --user u1 --context device", "NAME=VALUE"),
@@ -293,3 +307,132 @@ def test_a_damaged_model_folder_is_refused(name, damage):
 def test_a_model_folder_of_a_newer_format_asks_for_an_upgrade():
     write(Path("model", MARKER), json.dumps({"format": FORMAT + 1, "layout": "unheard of"}))
     assert_refused("rank model --user u1", "Upgrade")
+
+
+def modes(folder):
+    return {path: path.stat().st_mode & 0o777 for path in (Path(folder), *Path(folder).rglob("*"))}
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o027])
+def test_a_new_model_follows_the_umask(umask):
+    before = os.umask(umask)
+    try:
+        dts.load("model").save("other")
+    finally:
+        os.umask(before)
+    for path, mode in modes("other").items():
+        assert mode == (0o777 if path.is_dir() else 0o666) & ~umask
+
+
+def test_a_private_model_and_private_scores_stay_private():
+    write("scores.csv", "old")
+    subprocess.run(["chmod", "-R", "go-rwx", "model", "scores.csv"], check=True)
+    before = modes(".")
+    succeed("update model rows.csv --out model")
+    succeed("predict model rows.csv --out scores.csv")
+    assert modes(".") == before
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("target", ["rows.csv", "model/vocabularies.parquet"])
+def test_an_input_is_known_under_any_name(link, target):
+    link(target, "link.csv")
+    before = contents(".")
+    assert_refused("predict model rows.csv --out link.csv", "Choose another")
+    assert contents(".") == before
+
+
+def test_scores_may_be_kept_beside_a_models_files_and_written_through_a_link():
+    Path("link.csv").symlink_to("model/scores")
+    succeed("predict model rows.csv --out link.csv")
+    succeed("predict model rows.csv --out link.csv")
+    assert Path("link.csv").is_symlink()
+    assert len(Path("model/scores").read_text().splitlines()) == 4
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "update model absent.csv --out model",
+        "train absent.csv --out new",
+        "prepare absent.csv --out new",
+        "compare absent.csv --out new",
+        "export absent --out new",
+        "datasets absent --out new",
+        "predict absent absent.csv --out new.csv",
+        "events absent --out new.csv",
+    ],
+)
+def test_a_second_writer_is_refused_before_it_reads_anything(line):
+    with locked(Path(line.split()[-1])), ThreadPoolExecutor() as other:
+        other.submit(assert_refused, line, "in use").result()
+
+
+def test_a_save_never_undoes_another_writers_update():
+    write("theirs.csv", HEADER, f"u3,i3,{LATER}")
+    loaded = dts.load("model")
+    ours = dts.update(loaded, "rows.csv", progress=False)
+    succeed("update model theirs.csv --out model")
+    Path("link").symlink_to("model")
+    for stale in (loaded, loaded.with_events("rows.csv"), ours):
+        with pytest.raises(dts.InputError, match="replaced since"):
+            stale.save("link")
+    ours.save("elsewhere")
+
+    model = dts.load("model")
+    for _ in range(2):
+        model = dts.update(model, "rows.csv", progress=False)
+        model.save("model")
+    assert len(dts.load("model").log) == len(loaded.log) + 4
+    assert "versions" not in Path("model", MARKER).read_text()
+
+
+def test_a_load_that_a_save_overtakes_gives_the_new_model(monkeypatch):
+    newer = dts.load("model").with_events("rows.csv")
+
+    def save_first(*arguments):
+        monkeypatch.setattr("deeptimestream.model_folder.load_log", load_log)
+        log = load_log(*arguments)
+        newer.save("model")
+        return log
+
+    monkeypatch.setattr("deeptimestream.model_folder.load_log", save_first)
+    assert len(dts.load("model").log) == len(newer.log)
+
+
+def test_the_working_directory_can_be_the_output(monkeypatch):
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    succeed("train ../events.csv --epochs 1 --out .")
+    succeed("update . ../rows.csv --out .")
+    assert sorted(path.name for path in Path().iterdir()) == sorted(
+        path.name for path in Path("../model").iterdir()
+    )
+
+
+def test_a_mount_point_in_a_read_only_folder_can_be_the_output():
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs mount namespaces")
+    Path("root/out").mkdir(parents=True)
+    mounts = "mount --bind root root; mount -o remount,ro,bind root; mount --bind model root/out"
+    update = f"{sys.executable} -m deeptimestream update root/out rows.csv --out root/out"
+    subprocess.run([*private, "sh", "-ec", f"{mounts}; {update}"], check=True)
+    assert dts.load("model").metrics["update"]["new_events"] == 3
+
+
+def test_control_characters_are_spelled_out_and_json_stays_exact():
+    odd = "\x1b]0;x\x07\x9b2J\u202e"
+    text = Path("events.csv").read_text().replace(",i1,", f',"i{odd}\ni",')
+    Path("odd.csv").write_text(text, encoding="utf-8")
+    Path("wide.csv").write_text(f"{HEADER},a{odd}\nu,i,{LATER},1\n", encoding="utf-8")
+    Path("bad.csv").write_text(f"user_id,a{odd}\nu,i\n", encoding="utf-8")
+    random_model(dts.read_events("odd.csv")).save("odd")
+    rank = "rank odd --user u1 --top 99"
+    for line in (rank, "inspect wide.csv", "inspect wide.csv --json", "inspect bad.csv"):
+        _, out, err = run(line)
+        assert not set(out + err) & set("\x1b\x07\x9b\u202e")
+        assert "]0;x" in out + err
+    items = json.loads(succeed(f"{rank} --json").out)["items"]
+    assert f"i{odd}\ni" in items
+    assert len(succeed(rank).out.splitlines()) == len(items)

@@ -1,6 +1,5 @@
 """Columns in mapped files and sorts on disk, for logs that memory cannot hold."""
 
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ import pyarrow as pa
 from deeptimestream.arrays import Array, Keep, in_memory, stable_order
 from deeptimestream.errors import InputError
 from deeptimestream.index import Index
+from deeptimestream.outputs import SCRATCH, locked
 
 LARGE = 5_000_000  # events
 BLOCK = 1 << 20  # rows worked on at a time
@@ -103,27 +103,17 @@ def keeper_for(events: int, index: Index | None = None) -> Keep:
 
 
 @contextmanager
-def scratch(beside: Path, memory_limit: str | None = None, rank: int = 0) -> Iterator[Path]:
-    """A working folder on the same disk as an output, since /tmp is often memory.
-
-    Its name is fixed, so that what a killed run left there is cleared by the next.
-    """
+def scratch(out: Path, memory_limit: str | None = None, rank: int = 0) -> Iterator[Path]:
+    """Lock an output, and yield a private working folder on its disk, as /tmp is often memory."""
     limit = parse_size(memory_limit) if memory_limit else None
-    beside = beside.resolve()
-    folder = beside.with_name(f".{beside.name}.scratch-{rank}")
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        folder.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {beside}: {error.strerror}. Choose another place."
-        ) from None
-    token = _current.set(OnDisk(folder, limit))
-    try:
-        yield folder
-    finally:
-        _current.reset(token)
-        shutil.rmtree(folder, ignore_errors=True)
+    with locked(out, rank) as work:
+        folder = work / SCRATCH
+        folder.mkdir(mode=0o700, exist_ok=True)
+        token = _current.set(OnDisk(folder, limit))
+        try:
+            yield folder
+        finally:
+            _current.reset(token)
 
 
 @cache

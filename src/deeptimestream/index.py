@@ -55,6 +55,8 @@ class Index:
             for group, (name, checksums) in enumerate(manifest["groups"]):
                 files = (folder / f"{group}-{number}.npy" for number in range(len(checksums)))
                 self._saved[name] = [np.asarray(np.load(f, "r")) for f in files], checksums
+        except PermissionError:
+            self._saved.clear()
         except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
             raise self._damage() from error
 

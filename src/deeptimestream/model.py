@@ -26,15 +26,7 @@ from deeptimestream.devices import find_device
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
-from deeptimestream.folders import replacing
-from deeptimestream.model_folder import (
-    MARKER,
-    PREDICTIONS,
-    Parts,
-    read_parts,
-    read_predictions,
-    write_parts,
-)
+from deeptimestream.model_folder import Parts, read_parts, read_predictions, save_parts
 from deeptimestream.network import Network
 from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
@@ -192,9 +184,7 @@ class Model:
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model folder all at once. Only an earlier model folder is ever replaced."""
         parts = Parts(self.network, self.vocabularies, self.log, self.record, self.test_predictions)
-        with replacing(Path(path), MARKER, optional=[PREDICTIONS]) as folder:
-            write_parts(parts, folder)
-            self._write_report(folder)
+        self.record = save_parts(parts, Path(path), self._write_report)
 
     def _write_report(self, folder: Path) -> None:
         # Imported here, so that loading and scoring do not wait for Matplotlib.
@@ -205,7 +195,7 @@ class Model:
             page = model_report(self.network, self.dataset, self.record, self.test_predictions)
         except Exception as error:  # no fault in a picture is worth a finished training
             page = f"The model is saved, but its report could not be made: {error!r}"
-            warnings.warn(page, RuntimeWarning, stacklevel=3)
+            warnings.warn(page, RuntimeWarning, stacklevel=4)
             page = f'<!doctype html><meta charset="utf-8"><p>{html.escape(page)}'
         (folder / REPORT).write_text(page, encoding="utf-8")
 

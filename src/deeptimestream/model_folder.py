@@ -1,6 +1,8 @@
 """The model folder: its files, its format version, and the checks on reading one."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +24,18 @@ from deeptimestream.data.storage import (
     save_vocabularies,
 )
 from deeptimestream.errors import InputError
-from deeptimestream.folders import checksums, reading, verify
+from deeptimestream.folders import (
+    ReplacedError,
+    checksums,
+    is_marked,
+    reading,
+    replacing,
+    verify,
+    version_of,
+)
 from deeptimestream.network import Network
 from deeptimestream.nn.own import BUILT_IN, Own
+from deeptimestream.outputs import locked
 from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
 
@@ -52,13 +63,49 @@ class _Manifest(BaseModel):
     checksums: dict[str, int]  # CRC-32 of each file that scoring needs
 
 
+class _SavedRecord(Record):
+    """Also knows the version of each folder that the model was loaded from or saved to.
+
+    That is never stored. It is here because a record passes to every model made from this one.
+    """
+
+    versions: dict[Path, int | None]
+
+
 def save_tensors(
     tensors: dict[str, Tensor], path: Path, notes: dict[str, str] | None = None
 ) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave 0600, whatever the umask
     try:
         save_file(tensors, path, notes)
     except SafetensorError as error:  # what it makes of a full disk
         raise OSError(f"Cannot write {path}: {error}") from None
+    path.chmod(mode)
+
+
+def save_parts(parts: Parts, path: Path, add_report: Callable[[Path], None]) -> Record:
+    """Write the model folder, and return the record that the model is to hold from now on."""
+    with locked(path):
+        now = version_of(path, MARKER)
+        if now is not None and _versions(parts.record).get(path.resolve(), now) != now:
+            raise InputError(
+                f"{path} has been replaced since this model came from it, and saving would lose "
+                "what was added. Load it again and repeat the update, or save to another folder."
+            )
+        with replacing(path, MARKER, optional=[PREDICTIONS]) as folder:
+            write_parts(parts, folder)
+            add_report(folder)
+        return _with_version(parts.record, path, version_of(path, MARKER))
+
+
+def _versions(record: Record) -> dict[Path, int | None]:
+    return record.versions if isinstance(record, _SavedRecord) else {}
+
+
+def _with_version(record: Record, folder: Path, version: int | None) -> Record:
+    versions = _versions(record) | {folder.resolve(): version}
+    return _SavedRecord.model_construct(**dict(record) | {"versions": versions})
 
 
 def write_parts(parts: Parts, folder: Path) -> None:
@@ -83,15 +130,23 @@ def write_parts(parts: Parts, folder: Path) -> None:
 
 
 def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
-    if not (folder / MARKER).is_file():
+    while True:
+        with suppress(ReplacedError):
+            return _read_version(folder, own)
+
+
+def _read_version(folder: Path, own: Own) -> Parts:
+    if not is_marked(folder, MARKER):
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
         )
     with reading(folder, MARKER, FORMAT, "model folder", "train anew") as stored:
         try:
-            return _read_parts(folder, _Manifest.model_validate(stored), own)
+            parts = _read_parts(folder, _Manifest.model_validate(stored), own)
         except SafetensorError as error:
             raise ValueError(error) from None
+        record = _with_version(parts.record, folder, version_of(folder, MARKER))
+        return parts._replace(record=record)
 
 
 def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:

@@ -6,11 +6,13 @@ import signal
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training.processes import SMALL, run, scores, start, wait_for_checkpoint, write_log
 
 import deeptimestream as dts
-from deeptimestream.training import loop
+from deeptimestream.training import loop, plan
 from deeptimestream.training.checkpoints import Checkpoints
 
 LOG = dts.simulate(users=60, items=40, events=1_500).log
@@ -42,6 +44,7 @@ def fill_disk(process):
     [
         pytest.param(lambda process: process.kill(), -signal.SIGKILL, id="kill -9"),
         pytest.param(lambda process: process.send_signal(signal.SIGINT), 130, id="Ctrl-C"),
+        pytest.param(lambda process: process.terminate(), -signal.SIGTERM, id="SIGTERM"),
         pytest.param(
             fill_disk,
             2,
@@ -62,7 +65,9 @@ def test_a_stopped_run_spares_the_old_model_and_resumes_exactly(unstopped, tmp_p
     errors = process.communicate()[1]
     assert process.returncode == status
     assert "Traceback" not in errors
-    assert status < 0 or "--resume" in errors
+    assert status == -signal.SIGKILL or "--resume" in errors
+    assert status == -signal.SIGKILL or not list(tmp_path.rglob(".*"))
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.glob("*.run/checkpoint-*"))
     old = dts.load(out).metrics["train"]
     assert old["resumed_at_step"] == 0
 
@@ -71,6 +76,7 @@ def test_a_stopped_run_spares_the_old_model_and_resumes_exactly(unstopped, tmp_p
     assert resumed["samples"] == old["samples"]
     assert scores(out) == scores(unstopped / "model")
     assert list(tmp_path.iterdir()) == [out]
+    assert not list(out.glob(".*"))
 
 
 def stop_after(monkeypatch, checkpoints):
@@ -122,6 +128,44 @@ def test_resuming_refuses_another_run_or_a_damaged_checkpoint(tmp_path):
     with pytest.raises(dts.InputError, match="damaged"):
         dts.train(LOG, **options)
     assert dts.train(LOG, **options | {"resume": False}).metrics["train"]["resumed_at_step"] == 0
+
+
+def test_a_zeroed_page_in_a_checkpoint_is_noticed(tmp_path):
+    dts.train(LOG, run_folder=tmp_path, **QUICK)
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    with checkpoint.open("r+b") as file:
+        file.seek(-8192, 2)
+        file.write(bytes(4096))
+    with pytest.raises(dts.InputError, match="damaged"):
+        dts.train(LOG, run_folder=tmp_path, resume=True, **QUICK)
+
+
+def test_another_devices_plan_is_refused_and_naming_the_batch_size_resumes(tmp_path, monkeypatch):
+    expected = dts.train(LOG, **QUICK).metrics
+    options = QUICK | {"run_folder": tmp_path, "checkpoint_every": 8, "resume": True}
+    stop_after(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        dts.train(LOG, **options)
+    monkeypatch.setattr(plan.Plan, "_default_batch_size", lambda *_: 300)
+    size = expected["train"]["batch_size"]
+    with pytest.raises(dts.InputError, match=f"had batch_size = {size}, and this one has 300"):
+        dts.train(LOG, **options)
+    resumed = dts.train(LOG, batch_size=size, **options).metrics
+    assert (resumed["train"]["resumed_at_step"], resumed["test"]) == (8, expected["test"])
+
+
+def test_a_setting_that_a_checkpoint_lacks_had_its_default(tmp_path):
+    dts.train(LOG, run_folder=tmp_path, **QUICK)
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    with safe_open(checkpoint, "pt") as file:
+        notes = file.metadata()
+    identity = json.loads(notes["identity"])
+    del identity[0]["patience"]
+    save_file(load_file(checkpoint), checkpoint, notes | {"identity": json.dumps(identity)})
+    options = QUICK | {"run_folder": tmp_path, "resume": True}
+    with pytest.raises(dts.InputError, match="had patience = 3, and this one has 4"):
+        dts.train(LOG, patience=4, **options)
+    assert dts.train(LOG, **options).metrics["train"]["resumed_at_step"] > 0
 
 
 def test_curves_grow_within_epochs_and_a_resumed_run_repeats_no_point(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import deeptimestream as dts
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.splits import TRAIN
 from deeptimestream.training.plan import Plan
+from deeptimestream.training.team import Team
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
@@ -62,6 +64,46 @@ def test_a_round_is_dealt_out_whole_and_evenly(processes):
         spreads.append(np.ptp(samples) / np.mean(samples))
     assert sorted(np.concatenate(dealt)) == sorted(np.concatenate(plan.epoch(1)))
     assert np.mean(spreads) < 0.1
+
+
+@pytest.fixture
+def join(monkeypatch):
+    """`Team.join` as the second of two processes, on a machine with mock GPUs."""
+
+    def join(device, gpus=2, **environment):
+        launch = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+        for name, value in (launch | environment).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+        return str(Team.join(device).device)
+
+    monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
+    monkeypatch.setattr("deeptimestream.training.team.atexit", mock.Mock())
+    monkeypatch.setattr("deeptimestream.training.team.dist", mock.Mock(is_initialized=bool))
+    return join
+
+
+def test_each_process_takes_its_own_gpu(join):
+    assert join("cuda", gpus=1) == "cuda:0"
+    assert join("cuda:1") == "cuda:1"
+    assert join("cpu", LOCAL_WORLD_SIZE="2") == "cpu"
+    assert join("cuda", LOCAL_RANK="1") == join("cuda:1", LOCAL_RANK="1") == "cuda:1"
+    assert join("cuda:1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1") == "cuda:1"
+
+
+@pytest.mark.parametrize(
+    ("device", "environment", "cause"),
+    [
+        ("cuda", {}, "LOCAL_RANK is not set"),
+        ("cuda:0", {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, "one GPU"),
+        ("cpu", {"MASTER_ADDR": ""}, "MASTER_ADDR is not set"),
+        ("cpu", {"RANK": "first"}, "whole number"),
+        ("cpu", {"RANK": "2"}, "less than WORLD_SIZE"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_refused(join, device, environment, cause):
+    with pytest.raises(dts.InputError, match=cause):
+        join(device, **environment)
 
 
 def test_a_lost_worker_stops_the_run_which_resumes_with_no_shared_disk(together, tmp_path):

@@ -2,11 +2,14 @@
 
 import errno
 import sys
+import warnings
 
 import typer
 
 from deeptimestream.cli import compare, demo, export, models, reading, serving, training
+from deeptimestream.cli.output import note
 from deeptimestream.errors import InputError
+from deeptimestream.signals import unwinding_on_sigterm
 
 app = typer.Typer(
     help="Deep Time-Stream: click-through prediction that knows what time it is.",
@@ -34,9 +37,11 @@ app.command(cls=compare.SpacedLists)(compare.compare)
 
 def main() -> None:
     try:
-        app(prog_name="dts")
+        with unwinding_on_sigterm(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            app(prog_name="dts")
     except (InputError, OSError) as error:
         is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
         fix = ". Free some beside the output, or in TMPDIR, and try again." if is_full else ""
-        print(f"Error: {error}{fix}", file=sys.stderr)
+        note(f"Error: {error}{fix}")
         sys.exit(2)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.core import TyperCommand
 
-from deeptimestream.cli.output import note
+from deeptimestream.cli.output import note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.settings import Device, takes_settings
 from deeptimestream.evaluation.tables import NOT_CLICK_RATES
@@ -74,9 +74,9 @@ def compare(
             log, out, bases=bases, dynamics=dynamics, seeds=seeds, device=device, **settings
         )
     if as_json:
-        print(found.model_dump_json(indent=2))
+        show_json(found, indent=2)
     else:
         key = KEY if log.schema.labelled else f"{KEY} {NOT_CLICK_RATES}"
         paragraphs = (textwrap.fill(text, 100) for text in (key, found.recommendation.text))
-        print(found.table(), *paragraphs, sep="\n\n")
+        show("\n\n".join([str(found.table()), *paragraphs]))
     note(f"Wrote {out / RESULTS} and {out / REPORT}.")

@@ -1,15 +1,15 @@
 """`dts demo`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from deeptimestream.cli.output import format_metrics, note
+from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.errors import InputError
 from deeptimestream.folders import check_replaceable, checksum_of
+from deeptimestream.outputs import locked
 from deeptimestream.units import HOUR, format_time
 
 _LOG, _MODEL = "simulated_events.csv", "model"
@@ -29,30 +29,31 @@ def demo(
 
     files, receipt = [out / _LOG, out / _MODEL / MARKER], out / _RECEIPT
     check_replaceable(out / _MODEL, MARKER)
-    _check_ours(files, receipt)
-    events = simulate(drift=0, trends=0.3).table()
-    log = read_events(events)
-    note(f"Simulated {len(log):,} clicks. Each user has one topic by day and another by night.")
-    note("Training DIN alone")
-    base = train(log, dynamics="none", epochs=4)
-    note("Training DIN with the time stream")
-    model = train(log, epochs=4)
-    model.save(out / _MODEL)
-    write_table(events, out / _LOG)
-    receipt.write_text(" ".join(str(checksum_of(file)) for file in files))
+    with locked(out / _MODEL), locked(out / _LOG):
+        _check_ours(files, receipt)
+        events = simulate(drift=0, trends=0.3).table()
+        log = read_events(events)
+        note(f"Simulated {len(log):,} clicks. Each user has one topic by day and another by night.")
+        note("Training DIN alone")
+        base = train(log, dynamics="none", epochs=4)
+        note("Training DIN with the time stream")
+        model = train(log, epochs=4)
+        model.save(out / _MODEL)
+        write_table(events, out / _LOG)
+        receipt.write_text(" ".join(str(checksum_of(file)) for file in files))
 
     results = {"DIN": base.metrics["test"], "DIN + time stream": model.metrics["test"]}
     if as_json:
-        print(json.dumps(results, indent=2))
+        show_json(results, indent=2)
     else:
         user, categories = log.user_ids[0].as_py(), log.item_attributes["category"].to_pylist()
         topic = dict(zip(log.item_ids.to_pylist(), categories, strict=True))
         for time in (END + 9 * HOUR, END + 21 * HOUR):
             best = (f"{item} ({topic[item]})" for item, _ in model.rank(user, time / 1e6, top=4))
-            print(f"{user} at {format_time(time)}:", ", ".join(best))
-        print(f"\n{format_metrics(results, labelled=False)}")
+            show(f"{user} at {format_time(time)}: {', '.join(best)}")
+        show(f"\n{format_metrics(results, labelled=False)}")
         gain = rela_impr(model.metrics["test"]["gauc"], base.metrics["test"]["gauc"])
-        print(f"\nTime adds {gain:+.1f}% GAUC over the base model on this simulated log.")
+        show(f"\nTime adds {gain:+.1f}% GAUC over the base model on this simulated log.")
     note(f"The report is {out / _MODEL / 'report.html'}")
 
 

@@ -1,13 +1,12 @@
 """`dts export`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from deeptimestream.cli.models import ModelFolder, NewerEvents
-from deeptimestream.cli.output import note
+from deeptimestream.cli.output import note, show_json
 from deeptimestream.cli.reading import JsonFlag
 
 
@@ -18,11 +17,15 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as ONNX, and check in onnxruntime that its scores are the same."""
+    from deeptimestream.disk import scratch
     from deeptimestream.exporting import folder as exported
+    from deeptimestream.folders import check_replaceable
     from deeptimestream.model import load
 
-    model = load(folder)
-    description = exported.export(model.with_events(events) if events else model, out)
+    check_replaceable(out, exported.MARKER)
+    with scratch(out):
+        model = load(folder)
+        description = exported.export(model.with_events(events) if events else model, out)
     if as_json:
-        print(json.dumps({"out": str(out), **description}))
+        show_json({"out": str(out), **description})
     note(f"Wrote {out}. Its scores are the model's to {description['largest_difference']:.0e}.")

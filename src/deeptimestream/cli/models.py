@@ -1,15 +1,15 @@
 """The commands that use a trained model: `dts evaluate`, `dts predict` and `dts rank`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from deeptimestream.cli.output import format_metrics, note
+from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.cli.settings import Device
 from deeptimestream.errors import InputError
+from deeptimestream.terminal import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
 SideTable = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of newcomers.")]
@@ -35,7 +35,10 @@ def evaluate(
     model = load(folder, device)
     metrics = model.evaluate(model.read(events, items=items, users=users), frozen)
     table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
-    print(json.dumps(metrics, indent=2) if as_json else table)
+    if as_json:
+        show_json(metrics, indent=2)
+    else:
+        show(table)
 
 
 def predict(
@@ -51,13 +54,15 @@ def predict(
     from deeptimestream.model import load
     from deeptimestream.reading import write_table
     from deeptimestream.reading.echo import rows_as_given, with_scores
+    from deeptimestream.reading.writing import check_table_output
 
+    check_table_output(out, [folder, candidates, *(events or ())])
     with scratch(out):
         model = load(folder, device)
         scores = model.predict(candidates, events or None)
         write_table(with_scores(rows_as_given(candidates, model.schema), scores), out)
     if as_json:
-        print(json.dumps({"rows": len(scores), "out": str(out)}))
+        show_json({"rows": len(scores), "out": str(out)})
     note(f"Wrote {len(scores):,} scores to {out}.")
 
 
@@ -88,6 +93,6 @@ def rank(
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]
     if as_json:
-        print(json.dumps({"items": items, "scores": scores}))
+        show_json({"items": items, "scores": scores})
     else:
-        print("\n".join(f"{item}\t{score:.6f}" for item, score in ranking))
+        show("\n".join(f"{printable(item)}\t{score:.6f}" for item, score in ranking))

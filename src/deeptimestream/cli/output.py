@@ -1,14 +1,28 @@
-"""Results go to standard output, and everything else to standard error."""
+"""All that commands print. Results go to standard output, and the rest to standard error."""
 
+import json
 import sys
 from collections.abc import Mapping
 
+from pydantic import BaseModel
+
 from deeptimestream.evaluation.tables import NOT_CLICK_RATES, metrics_table
 from deeptimestream.record import Metrics
+from deeptimestream.terminal import printable
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr)
+def show(text: object) -> None:
+    print(printable(str(text), keep="\n\t"))
+
+
+def show_json(value: object, indent: int | None = None) -> None:
+    """Exact, and safe all the same: JSON spells out whatever is not printable ASCII."""
+    plain = json.loads(value.model_dump_json()) if isinstance(value, BaseModel) else value
+    print(json.dumps(plain, indent=indent))
+
+
+def note(text: object) -> None:
+    print(printable(str(text), keep="\n\t"), file=sys.stderr)
 
 
 def format_metrics(parts: Mapping[str, Metrics], labelled: bool) -> str:

@@ -1,8 +1,8 @@
 """The options that every command reading a log shares, and `dts inspect` and `dts datasets`."""
 
 import functools
-import json
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from inspect import Parameter, signature
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from deeptimestream.cli.output import note
+from deeptimestream.cli.output import note, show, show_json
 from deeptimestream.settings import Settings
 
 if TYPE_CHECKING:
@@ -72,6 +72,10 @@ class Reader:
     events: list[Path]
     options: dict[str, Any]  # those that the user gave, as keywords of `read_events`
 
+    @property
+    def inputs(self) -> list[Path]:
+        return [*self.events, *(v for v in self.options.values() if isinstance(v, Path))]
+
     def __call__(self, **more: Any) -> "EventLog":
         from deeptimestream.reading import read_events
 
@@ -117,7 +121,10 @@ def inspect(read: Reader, as_json: JsonFlag = False) -> None:
     from deeptimestream.reading import describe
 
     description = describe(read(), memory_limit=read.options.get("memory_limit"))
-    print(description.model_dump_json(indent=2) if as_json else _format_lines(description.lines()))
+    if as_json:
+        show_json(description, indent=2)
+    else:
+        show(_format_lines(description.lines()))
 
 
 def datasets(
@@ -128,17 +135,22 @@ def datasets(
     """List the public data sets, or download one and print its folder."""
     from dataclasses import asdict
 
+    from deeptimestream.outputs import locked
     from deeptimestream.reading.datasets import DATASETS, download
 
     if name:
-        folder = download(name, out)
-        print(json.dumps({"name": name, "folder": str(folder)}) if as_json else folder)
+        with locked(out) if out else nullcontext():
+            folder = download(name, out)
+        if as_json:
+            show_json({"name": name, "folder": str(folder)})
+        else:
+            show(folder)
     elif as_json:
-        print(json.dumps([{"name": n, **asdict(each)} for n, each in DATASETS.items()], indent=2))
+        show_json([{"name": n, **asdict(each)} for n, each in DATASETS.items()], indent=2)
     else:
         for each, dataset in DATASETS.items():
             by_hand = f"\n{'':<25}{dataset.by_hand}" if dataset.by_hand else ""
-            print(f"{each:<25}{dataset.summary} ({dataset.terms}){by_hand}")
+            show(f"{each:<25}{dataset.summary} ({dataset.terms}){by_hand}")
 
 
 def _split(values: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
-"""What the commands that train share: their options, and the folders beside their output."""
+"""What the commands that train share: their options, and the folders that they work in."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Annotated
 import typer
 
 from deeptimestream.cli.output import note
+from deeptimestream.errors import InputError
+from deeptimestream.folders import RUN_INSIDE, check_replaceable
 
 _PANEL = "Running"
 Out = Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")]
@@ -39,17 +42,21 @@ class Site:
 
 
 @contextmanager
-def working_beside(out: Path, resume: bool, memory_limit: str | None) -> Iterator[Site]:
-    """The run folder outlives the block only if that fails, and there is something to resume."""
+def working_on(
+    out: Path, inputs: list[Path], tensorboard: Path | None, resume: bool, memory_limit: str | None
+) -> Iterator[Site]:
+    """Lock `out`. The run folder outlives the block only if that fails with something to resume."""
     from deeptimestream.disk import scratch
-    from deeptimestream.folders import check_replaceable
     from deeptimestream.model_folder import MARKER
     from deeptimestream.record import CURVES
     from deeptimestream.training.checkpoints import checkpoints_in, remove_checkpoints
     from deeptimestream.training.team import launched_rank
 
-    check_replaceable(out, MARKER)
-    rank, folder = launched_rank() or 0, Path(f"{out.resolve()}.run")
+    check_replaceable(out, MARKER, inputs)
+    filled = out / "log" if (out / MARKER).exists() else out
+    if tensorboard and tensorboard.resolve().is_relative_to(filled.resolve()):
+        raise InputError(f"--tensorboard lies in {filled}, which the model needs. Put it beside.")
+    rank, folder = launched_rank() or 0, _run_folder(out.resolve())
     with scratch(out, memory_limit, rank) as scratch_folder:
         site = Site(rank == 0, scratch_folder, folder)
         if not site.leads:
@@ -58,6 +65,9 @@ def working_beside(out: Path, resume: bool, memory_limit: str | None) -> Iterato
         if checkpoints_in(folder) and not resume:
             note(f"Starting afresh. To use the checkpoint in {folder}, stop now and add --resume.")
         try:
+            if out.exists():  # whoever may not read it may not read its successor's checkpoints
+                folder.mkdir(exist_ok=True)
+                folder.chmod(0o700)
             yield site
             remove_checkpoints(folder)
         except (KeyboardInterrupt, OSError):
@@ -67,5 +77,14 @@ def working_beside(out: Path, resume: bool, memory_limit: str | None) -> Iterato
         finally:
             if not checkpoints_in(folder):
                 with suppress(OSError):
-                    (folder / CURVES).unlink()
+                    (folder / CURVES).unlink(missing_ok=True)
                     folder.rmdir()
+
+
+def _run_folder(out: Path) -> Path:
+    """Beside the output, unless that is another disk, or not ours to write in."""
+    beside, inside = Path(f"{out}.run"), out / RUN_INSIDE
+    if beside.exists() or not out.exists():
+        return beside
+    stands_alone = out.is_mount() or out == Path.cwd() or not os.access(out.parent, os.W_OK)
+    return inside if stands_alone or inside.exists() else beside

@@ -1,13 +1,12 @@
 """The commands for a running system: `dts serve` and `dts events`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from deeptimestream.cli.models import ModelFolder
-from deeptimestream.cli.output import note
+from deeptimestream.cli.output import note, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.cli.settings import Device
 from deeptimestream.errors import missing_extra
@@ -61,11 +60,14 @@ def events(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a server's events as a log, for `dts update`. The server may be running."""
-    from deeptimestream.reading import write_table
+    from deeptimestream.outputs import locked
+    from deeptimestream.reading.writing import check_table_output, write_table
     from deeptimestream.serving.journal import stored_events
 
-    table = stored_events(state)
-    write_table(table, out)
+    check_table_output(out, [state])
+    with locked(out):
+        table = stored_events(state)
+        write_table(table, out)
     if as_json:
-        print(json.dumps({"rows": len(table), "out": str(out)}))
+        show_json({"rows": len(table), "out": str(out)})
     note(f"Wrote {len(table):,} events to {out}.")

@@ -1,6 +1,5 @@
 """`dts prepare`, `dts train` and `dts update`."""
 
-import json
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deeptimestream.cli.models import ModelFolder, SideTable
-from deeptimestream.cli.output import format_metrics, note
+from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
-from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_beside
+from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_on
 from deeptimestream.cli.settings import Device, takes_settings
 from deeptimestream.folders import check_replaceable
 from deeptimestream.units import format_time
@@ -30,13 +29,13 @@ def prepare(
     from deeptimestream.disk import scratch
     from deeptimestream.training.prepare import prepare
 
-    check_replaceable(out, MARKER)
+    check_replaceable(out, MARKER, read.inputs)
     with scratch(out, read.options.get("memory_limit")) as folder:
         log = read(folder=folder)
         note_understood(log, {})
         prepare(log, out)
     if as_json:
-        print(json.dumps({"events": len(log), "out": str(out)}))
+        show_json({"events": len(log), "out": str(out)})
     note(f"Prepared in {out}. Train on it with `dts train {out} --out MODEL`.")
 
 
@@ -61,7 +60,8 @@ def train(
     """Train a model on a log, and test it on the newest events."""
     from deeptimestream.training.train import train
 
-    with working_beside(out, resume, read.options.get("memory_limit")) as site:
+    limit = read.options.get("memory_limit")
+    with working_on(out, read.inputs, tensorboard, resume, limit) as site:
         started = time.perf_counter()
         log = read(folder=site.scratch)
         reading_seconds = time.perf_counter() - started
@@ -108,7 +108,8 @@ def update(
     """Measure a model on new events, then let it learn from them."""
     from deeptimestream.training.update import update
 
-    with working_beside(out, resume, memory_limit) as site:
+    inputs = [*events, *filter(None, [items, users])]
+    with working_on(out, inputs, tensorboard, resume, memory_limit) as site:
         model = update(
             folder,
             events,
@@ -131,8 +132,8 @@ def update(
 
 def _report(model: "Model", results: dict[str, Any], out: Path, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(model.metrics, indent=2))
+        show_json(model.metrics, indent=2)
     elif results:
-        print(format_metrics(results, model.schema.labelled))
+        show(format_metrics(results, model.schema.labelled))
     until = format_time(model.record.learned_until)
     note(f"Saved to {out}. It has learned from events up to {until}.")

@@ -1,7 +1,7 @@
 """Writing tables for people and programs, in a form that the reader reads back the same."""
 
 import os
-import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from deeptimestream.errors import InputError
+from deeptimestream.folders import check_output_file
+from deeptimestream.outputs import replacing_file
 from deeptimestream.reading.columns import as_text
 from deeptimestream.reading.sheet import BATCH_ROWS
 
@@ -19,23 +21,24 @@ _FORMULA = r"'*[=+\-@\t\r]"
 _NEGATIVE_NUMBER = r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"
 
 
+def check_table_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a path that `write_table` cannot write, or that is one of the `inputs`."""
+    if not path.name.lower().endswith((".csv", ".csv.gz", ".tsv", ".tsv.gz", ".parquet")):
+        raise InputError(f"Cannot tell the format of {path}. End its name in .csv or .parquet.")
+    check_output_file(path, inputs)
+
+
 def write_table(table: pa.Table, path: str | os.PathLike[str]) -> None:
     """Write CSV or Parquet, by the ending. The file appears whole or not at all."""
     path = Path(path)
     name = path.name.lower()
-    if not name.endswith((".csv", ".csv.gz", ".tsv", ".tsv.gz", ".parquet")):
-        raise InputError(f"Cannot tell the format of {path}. End its name in .csv or .parquet.")
-    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix.lower()}")
+    check_table_output(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing_file(path) as draft:
             if name.endswith(".parquet"):
                 pq.write_table(table, draft)
             else:
                 _write_csv(table, draft, "\t" if ".tsv" in name[-7:] else ",")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
@@ -46,7 +49,7 @@ def _write_csv(table: pa.Table, path: Path, delimiter: str) -> None:
     schema = pa.schema(zip(header, types, strict=True))
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
     with (
-        pa.output_stream(path) as file,
+        pa.output_stream(path, "gzip" if path.suffix.lower() == ".gz" else None) as file,
         pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer,
     ):
         for batch in table.to_batches(BATCH_ROWS):  # the table may be a mapped file

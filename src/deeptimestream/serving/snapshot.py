@@ -4,7 +4,6 @@ A snapshot is a cache for one model. Where it does not fit, the journal is repla
 """
 
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
@@ -18,6 +17,8 @@ from deeptimestream.arrays import Array, digest
 from deeptimestream.counters.counter import Counter, Groups
 from deeptimestream.data.timelines import Segment, Timelines
 from deeptimestream.data.vocabulary import plain
+from deeptimestream.files import flush
+from deeptimestream.folders import checksum_of, verify
 from deeptimestream.kernels.modes import RATE
 from deeptimestream.model import Model
 from deeptimestream.serving.journal import Journal
@@ -40,7 +41,7 @@ class Snapshots:
         self._writer = ThreadPoolExecutor(1, "snapshot")
         self._writing: Future[None] | None = None
         self._position = self._newcomers = 0
-        self._written: set[str] = set()
+        self._written: dict[str, int] = {}  # the checksum of each file, by its name
 
     def restore(self) -> int:
         """Load the snapshot, if one fits. Returns the journal position that it reaches."""
@@ -48,6 +49,7 @@ class Snapshots:
         if saved is None or saved["fingerprint"] != self._fingerprint:
             return 0
         try:
+            verify(self._folder, saved["checksums"])
             born = _read(self._path(saved["born"]))["born"]
             tiers = [Tier(self._segment(tier["name"]), **tier) for tier in saved["tiers"]]
         except (OSError, KeyError, ValueError) as error:
@@ -55,7 +57,7 @@ class Snapshots:
             return 0
         self._tiers.outdate(self._registry.restore(saved["registry"], born))
         self._tiers.restore(tiers)
-        self._position, self._written = saved["position"], {tier.name for tier in tiers}
+        self._position, self._written = saved["position"], saved["checksums"]
         return self._position
 
     def save_if_due(self, position: int) -> None:
@@ -84,15 +86,20 @@ class Snapshots:
     def _save(self, manifest: dict[str, Any], tiers: list[Tier], born: Array) -> None:
         try:
             self._folder.mkdir(exist_ok=True)
-            _write(self._path(manifest["born"]), {"born": born})
+            born_file = self._path(manifest["born"])
+            written = {born_file.name: _write(born_file, {"born": born})}
             for tier in tiers:
-                if tier.name not in self._written:
+                file = self._path(tier.name)
+                if file.name in self._written:
+                    written[file.name] = self._written[file.name]
+                else:
                     arrays = {path: vars(at)[name] for path, at, name in _arrays(tier.segment)}
-                    _write(self._path(tier.name), arrays)
-            self._journal.remember("snapshot", manifest)
-            self._written = {tier.name for tier in tiers}
+                    written[file.name] = _write(file, arrays)
+            flush(self._folder)
+            self._journal.remember("snapshot", manifest | {"checksums": written})
+            self._written = written
             for file in self._folder.glob("*.arrow"):
-                if file.stem not in {manifest["born"], *self._written}:
+                if file.name not in written:
                     file.unlink()
         except Exception:
             logger.exception("Could not write a snapshot. No event is lost; a restart is slower.")
@@ -117,15 +124,15 @@ def _arrays(owner: object, prefix: str = "") -> Iterator[tuple[str, object, str]
             yield from _arrays(value, f"{prefix}{name}.")
 
 
-def _write(path: Path, arrays: Mapping[str, Array]) -> None:
+def _write(path: Path, arrays: Mapping[str, Array]) -> int:
+    """Returns the file's checksum."""
     row = pa.record_batch(
         {name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.items()}
     )
-    with path.open("wb") as file:
-        with pa.ipc.new_file(file, row.schema) as writer:
-            writer.write(row)
-        file.flush()
-        os.fsync(file.fileno())
+    with path.open("wb") as file, pa.ipc.new_file(file, row.schema) as writer:
+        writer.write(row)
+    flush(path)
+    return checksum_of(path)
 
 
 def _read(path: Path) -> dict[str, Array]:

@@ -2,23 +2,22 @@
 
 import json
 import shutil
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
+from torch import Tensor
 
 from deeptimestream.arrays import digest
 from deeptimestream.errors import InputError
-from deeptimestream.folders import flush
 from deeptimestream.model_folder import save_tensors
 from deeptimestream.network import Network
+from deeptimestream.outputs import WORK, replacing_file
+from deeptimestream.settings import Settings
+from deeptimestream.signals import stops_put_off
 from deeptimestream.training.plan import Plan
 from deeptimestream.training.state import Position, State
 from deeptimestream.training.team import Team
@@ -26,7 +25,6 @@ from deeptimestream.training.team import Team
 FORMAT = 1
 _PAUSE = 50  # times as long as a checkpoint took, before the next: they cost 2% of the time
 _SHORTEST_PAUSE = 2.0  # seconds
-_DRAFT = ".draft"
 
 
 class Identity(NamedTuple):
@@ -35,6 +33,7 @@ class Identity(NamedTuple):
     options: dict[str, Any]
     data: str
     start: str | None  # the trained model that it began from
+    steps: dict[str, int] | None = None  # as worked out for the device; older checkpoints lack it
 
     @classmethod
     def of(cls, plan: Plan, team: Team, pretrained: Network | None) -> "Identity":
@@ -51,14 +50,20 @@ class Identity(NamedTuple):
         if pretrained is not None:
             start = digest(*(t.weight.numpy(force=True) for t in pretrained.tables.values()))
         options = plan.settings.model_dump(mode="json") | {"processes": team.size}
-        return cls(options, digest(*(c for c in columns if c is not None)), start)
+        steps = {"batch_size": plan.batch_size, "steps an epoch": plan.steps}
+        return cls(options, digest(*(c for c in columns if c is not None)), start, steps)
 
     def difference(self, earlier: "Identity") -> str | None:
+        options = Settings().model_dump(mode="json") | earlier.options
         for name, value in self.options.items():
-            if (old := earlier.options.get(name)) != value:
+            if (old := options.get(name)) != value and name not in (earlier.steps or ()):
                 return f"had {name} = {old}, and this one has {value}"
         if self.data != earlier.data:
             return "had other data"
+        for name, value in (self.steps or {}).items():
+            if earlier.steps and (old := earlier.steps[name]) != value:
+                why = " (by default it depends on the device)" * (name == "batch_size")
+                return f"had {name} = {old}, and this one has {value}{why}"
         return None if self.start == earlier.start else "started from another model"
 
 
@@ -85,20 +90,16 @@ class Checkpoints:
     def save(self, state: State) -> None:
         if not self._team.leads:
             return
-        started, path = time.monotonic(), self._own[-1]
-        draft = self.folder / _DRAFT / path.name
+        started, tensors = time.monotonic(), state.tensors()
         notes = {
             "format": str(FORMAT),
             "identity": json.dumps(self._identity),
             "position": state.position.model_dump_json(),
+            "checksum": _checksum(tensors),
         }
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            save_tensors(state.tensors(), draft, notes)
-            flush(draft)
-            draft.replace(path)
-        finally:
-            shutil.rmtree(draft.parent, ignore_errors=True)
+        with stops_put_off(), replacing_file(self._own[-1]) as draft:
+            save_tensors(tensors, draft, notes)
+            draft.chmod(draft.stat().st_mode & self.folder.stat().st_mode)
         for stale in set(checkpoints_in(self.folder)) - set(self._own):
             stale.unlink()
         now = time.monotonic()
@@ -112,8 +113,11 @@ class Checkpoints:
                 raise ValueError("a newer format")
             difference = self._identity.difference(Identity(*json.loads(notes["identity"])))
             if not difference:
+                tensors = load_file(path)
+                if "checksum" in notes and notes["checksum"] != _checksum(tensors):
+                    raise ValueError("not as it was saved")
                 state.position = Position.model_validate_json(notes["position"])
-                state.load(load_file(path))
+                state.load(tensors)
         except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"The checkpoint in {self.folder} is damaged, or from another version. "
@@ -133,34 +137,9 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def remove_checkpoints(folder: Path) -> None:
     for path in checkpoints_in(folder):
         path.unlink()
-    shutil.rmtree(folder / _DRAFT, ignore_errors=True)
+    for draft in folder.glob(f".checkpoint-*{WORK}"):
+        shutil.rmtree(draft, ignore_errors=True)
 
 
-@contextmanager
-def stops_put_off(active: bool) -> Iterator[list[int]]:
-    """Hold back Ctrl-C and SIGTERM until the block ends. The list fills when one has come."""
-    caught: list[int] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {
-        number: handler
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if active and on_main_thread
-        if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN)
-    }
-
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    def catch(number: int, frame: object) -> None:
-        caught.append(number)
-        restore()  # a second one does not wait
-
-    for number in handlers:
-        signal.signal(number, catch)
-    try:
-        yield caught
-    finally:
-        restore()
-    if caught:
-        signal.raise_signal(caught[0])
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return digest(*(tensors[name].numpy(force=True) for name in sorted(tensors)))

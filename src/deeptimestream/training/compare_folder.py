@@ -33,7 +33,9 @@ class ComparisonFolder:
         check_replaceable(path, MARKER)
         self.path, self._settings = path, shared_settings(settings)
         self._manifest = self._read_manifest()
-        earlier = self._settings if self._manifest is None else self._manifest.settings
+        earlier = self._settings
+        if self._manifest is not None:  # which lacks any setting that is newer than it
+            earlier = shared_settings(Settings()) | self._manifest.settings
         if changed := [name for name, now in self._settings.items() if earlier.get(name) != now]:
             differences = ", ".join(
                 f"{name} = {earlier.get(name)!r}, not {self._settings[name]!r}" for name in changed
@@ -47,9 +49,9 @@ class ComparisonFolder:
         """Tie the folder to this data, or refuse data that is not what it was started on."""
         data = _fingerprint(dataset)
         if self._manifest is None:
-            self.path.mkdir(parents=True, exist_ok=True)
             manifest = _Manifest(settings=self._settings, data=data)
-            (self.path / MARKER).write_text(manifest.model_dump_json(indent=2))
+            with replacing(self.path, MARKER) as draft:
+                (draft / MARKER).write_text(manifest.model_dump_json(indent=2))
         elif self._manifest.data != data:
             raise InputError(
                 f"The comparison in {self.path} was started on other data, or with other options "

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
+from rich.text import Text
 
 from deeptimestream.errors import InputError
 from deeptimestream.record import CURVES
+from deeptimestream.terminal import printable
 from deeptimestream.training.checkpoints import Checkpoints
 from deeptimestream.training.curves import Curves, check_tensorboard
 from deeptimestream.training.team import Team
@@ -43,5 +46,10 @@ class Run:
         return cls(team, checkpoints, curves if team.leads else Curves())
 
 
+class _SafeConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text, keep="\n\t"), **options)
+
+
 def progress_bars(shown: bool) -> Progress:
-    return Progress(console=Console(stderr=True), transient=True, disable=not shown)
+    return Progress(console=_SafeConsole(stderr=True), transient=True, disable=not shown)

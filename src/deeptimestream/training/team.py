@@ -19,15 +19,17 @@ from deeptimestream.devices import find_device
 from deeptimestream.disk import on_disk
 from deeptimestream.errors import InputError
 from deeptimestream.network import Network
-from deeptimestream.training.cores import patient_threads, take_own_cores
+from deeptimestream.training.cores import take_own_cores
 
 _FILE_BLOCK = 1 << 26  # bytes
 
 
 def launched_rank() -> int | None:
     """This process's number, if it is one of several that torchrun started."""
-    several = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    return int(os.environ["RANK"]) if several else None
+    rank, size = _number("RANK"), _number("WORLD_SIZE") or 1
+    if rank is not None and rank >= size > 1:
+        raise InputError(f"RANK is {rank}, but must be less than WORLD_SIZE, which is {size}.")
+    return rank if size > 1 else None
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Team:
         """The processes that torchrun started, each on a GPU of its own if `device` is cuda."""
         if launched_rank() is None:
             return cls(find_device(device))
-        own = find_device(f"cuda:{os.environ['LOCAL_RANK']}" if str(device) == "cuda" else device)
+        own = _own_device(device)
         if own.type == "cuda":
             torch.cuda.set_device(own)
         if not dist.is_initialized():
@@ -111,15 +113,43 @@ class Team:
             raise ConnectionError(f"Another process of this run was lost ({cause}).") from error
 
 
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "").strip()
+    if value and not value.isdecimal():
+        raise InputError(f"{variable} is {value!r}. Set it to a whole number, or unset it.")
+    return int(value) if value else None
+
+
+def _own_device(name: str | torch.device) -> torch.device:
+    device, place = find_device(name), _number("LOCAL_RANK")
+    if device.type == "cpu":
+        return device
+    if device.index is None:
+        if place is None and torch.cuda.device_count() > 1:
+            raise InputError(
+                "LOCAL_RANK is not set, so this process cannot tell which GPU is its own. Set it, "
+                "as torchrun does, or give each process its own --device cuda:N."
+            )
+        return find_device(f"cuda:{place or 0}")
+    if place not in (None, device.index) and _number("LOCAL_WORLD_SIZE") != 1:
+        raise InputError(
+            f"--device {device} would put this machine's processes on one GPU. Use --device cuda, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    return device
+
+
 def _connect(device: torch.device) -> None:
     # Optimisers import this module, whose default arguments would then keep the group for ever.
     # Its threads would outlive the interpreter, and now and then abort a run that has finished.
     import_module("torch.distributed.nn")
-    if device.type == "cuda":
-        dist.init_process_group("nccl")
-    else:
-        if "LOCAL_WORLD_SIZE" in os.environ:
-            take_own_cores(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-        with patient_threads():
-            dist.init_process_group("gloo")
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise InputError(
+            f"RANK and WORLD_SIZE ask for several processes, but {missing[0]} is not set. "
+            "Start them with torchrun, or unset WORLD_SIZE to train alone."
+        )
+    place, processes = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
+    if device.type == "cpu" and place is not None and processes:
+        take_own_cores(place, processes)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     atexit.register(dist.destroy_process_group)
