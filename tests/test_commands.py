@@ -422,7 +422,7 @@ def test_a_mount_point_in_a_read_only_folder_can_be_the_output():
 
 
 def test_control_characters_are_spelled_out_and_json_stays_exact():
-    odd = "\x1b]0;x\x07\x9b2J\u202e"
+    odd = "\x1b[31mx\x07\x9b2J\u202e"
     text = Path("events.csv").read_text().replace(",i1,", f',"i{odd}\ni",')
     Path("odd.csv").write_text(text, encoding="utf-8")
     Path("wide.csv").write_text(f"{HEADER},a{odd}\nu,i,{LATER},1\n", encoding="utf-8")
@@ -432,7 +432,7 @@ def test_control_characters_are_spelled_out_and_json_stays_exact():
     for line in (rank, "inspect wide.csv", "inspect wide.csv --json", "inspect bad.csv"):
         _, out, err = run(line)
         assert not set(out + err) & set("\x1b\x07\x9b\u202e")
-        assert "]0;x" in out + err
+        assert "[31mx" in out + err
     items = json.loads(succeed(f"{rank} --json").out)["items"]
     assert f"i{odd}\ni" in items
     assert len(succeed(rank).out.splitlines()) == len(items)

@@ -105,7 +105,7 @@ def _versions(record: Record) -> dict[Path, int | None]:
 
 def _with_version(record: Record, folder: Path, version: int | None) -> Record:
     versions = _versions(record) | {folder.resolve(): version}
-    return _SavedRecord.model_construct(**dict(record) | {"versions": versions})
+    return _SavedRecord.model_construct(None, **dict(record) | {"versions": versions})
 
 
 def write_parts(parts: Parts, folder: Path) -> None:

@@ -54,7 +54,7 @@ class Identity(NamedTuple):
         return cls(options, digest(*(c for c in columns if c is not None)), start, steps)
 
     def difference(self, earlier: "Identity") -> str | None:
-        options = Settings().model_dump(mode="json") | earlier.options
+        options = Settings.of().model_dump(mode="json") | earlier.options
         for name, value in self.options.items():
             if (old := options.get(name)) != value and name not in (earlier.steps or ()):
                 return f"had {name} = {old}, and this one has {value}"

@@ -35,7 +35,7 @@ class ComparisonFolder:
         self._manifest = self._read_manifest()
         earlier = self._settings
         if self._manifest is not None:  # which lacks any setting that is newer than it
-            earlier = shared_settings(Settings()) | self._manifest.settings
+            earlier = shared_settings(Settings.of()) | self._manifest.settings
         if changed := [name for name, now in self._settings.items() if earlier.get(name) != now]:
             differences = ", ".join(
                 f"{name} = {earlier.get(name)!r}, not {self._settings[name]!r}" for name in changed
