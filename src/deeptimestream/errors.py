@@ -1,8 +1,12 @@
-"""The one error that users are meant to see."""
+"""The error and the warning that users are meant to see."""
 
 
 class InputError(ValueError):
     """A mistake in the user's data or options. The message names the cause and the fix."""
+
+
+class StaleCountsWarning(UserWarning):
+    """Rows were scored long after the newest event that the model was given."""
 
 
 def missing_extra(feature: str, extra: str) -> InputError:

@@ -14,29 +14,31 @@ import pyarrow as pa
 
 from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.dataset import Dataset, too_few
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import merge_logs, merge_overlapping
+from deeptimestream.data.merge import Merged, counted_once, merge_logs
 from deeptimestream.data.prepared import open_prepared
 from deeptimestream.data.splits import TEST
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.devices import find_device
-from deeptimestream.errors import InputError
+from deeptimestream.errors import InputError, StaleCountsWarning
+from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import summarise
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
 from deeptimestream.model_folder import Parts, read_parts, read_predictions, save_parts
 from deeptimestream.network import Network
 from deeptimestream.nn.own import MakeBase, MakeField, Own
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
-from deeptimestream.reading.names import key
+from deeptimestream.reading.live import RecordReader, as_id
 from deeptimestream.reading.sources import paths_of
 from deeptimestream.record import Metrics, Record
 from deeptimestream.scoring import best_first, score_candidates, score_items, score_rows
-from deeptimestream.units import format_time
+from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
+STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
 
 
 class Ranked(NamedTuple):
@@ -83,14 +85,31 @@ class Model:
     def feed(self) -> Feed:
         return self.dataset.feed(self.settings)
 
-    @cached_property
+    @property
     def newest_event(self) -> int:
-        return int(self.log.time.max())
+        """In microseconds. A few events that are dated far ahead do not move it."""
+        return self.log.period.end
+
+    @property
+    def learned_until(self) -> int:
+        return min(self.record.learned_until, self.newest_event)
 
     def with_events(self, events: Source | EventLog) -> "Model":
         """The same weights, with newer events to take histories and counts from."""
-        log = merge_logs(self.log, self.read(events, overlapping=True))
-        return Model(self.network, self.vocabularies, log, self.record, self._predictions)
+        merged = merge_logs(self.log, self.read(events))
+        record = self.record.model_copy(update={"appended": self._appended(merged)})
+        return Model(self.network, self.vocabularies, merged.log, record, self._predictions)
+
+    def new_to_the_weights(self, merged: Merged, dataset: Dataset) -> Array:
+        """A mask of the events of `dataset`, a merged log, that came after training."""
+        is_new = dataset.order >= len(merged.log) - self._appended(merged)
+        if self.record.held_out_from is None:
+            is_new |= (self.learned_until < dataset.time) & (dataset.time <= self.newest_event)
+        return is_new
+
+    def _appended(self, merged: Merged) -> int:
+        still_there = merged.kept[len(self.log) - self.record.appended :]
+        return int(still_there.sum()) + merged.new_events
 
     def read(
         self,
@@ -98,17 +117,23 @@ class Model:
         *,
         items: Source = None,
         users: Source = None,
-        overlapping: bool = False,
+        anew: bool = False,
     ) -> EventLog:
-        """More events, read as the training log was. See `read_more`."""
-        if overlapping and len(paths := paths_of(events)) > 1:
-            logs = [self.read(path, items=items, users=users, overlapping=True) for path in paths]
-            return merge_overlapping(logs, list(map(len, logs)))
+        """More events, read as the training log was. If `anew`, attributes may differ from its."""
+        paths = paths_of(events)
+        if len(paths) > 1 and (len(set(paths)) < len(paths) or any(map(open_prepared, paths))):
+            logs = [self.read(path, items=items, users=users, anew=anew) for path in paths]
+            return counted_once(logs, np.repeat(np.arange(len(logs)), list(map(len, logs))))
         log = events if isinstance(events, EventLog) else open_prepared(events)
         if log is None:
-            return read_more(events, self.schema, items=items, users=users, overlapping=overlapping)
+            return read_more(
+                events, self.schema, None if anew else self.log, items=items, users=users
+            )
+        if items is not None or users is not None:
+            raise InputError("This log has been read already. Give its side tables with its files.")
         for name in ("labelled", "context", "user_attributes", "item_attributes"):
-            if (given := getattr(log.schema, name)) != (known := getattr(self.schema, name)):
+            given, known = getattr(log.schema, name), getattr(self.schema, name)
+            if given != known and not ("attributes" in name and given.items() <= known.items()):
                 raise InputError(
                     f"This log has {name} = {given}, but the model's had {known}. Pass the file or "
                     "table itself, and it is read as the training log was."
@@ -119,10 +144,25 @@ class Model:
         """A score for each row of `user_id`, `item_id`, `timestamp` and context, in order.
 
         Each row sees only events before its own time, from the model's log and from `events`.
+        Rows that are much later than all of those raise a `StaleCountsWarning`.
         """
-        log = read_candidates(candidates, self.schema)
-        feed = (self if events is None else self.with_events(events)).feed
-        return score_candidates(self.network, feed, self.vocabularies.get("context"), log)
+        model = self if events is None else self.with_events(events)
+        log = read_candidates(candidates, self.schema, model.log)
+        if notice := model.staleness(log.time):
+            warnings.warn(notice, StaleCountsWarning, stacklevel=2)
+        return score_candidates(self.network, model.feed, self.vocabularies.get("context"), log)
+
+    def staleness(self, time: Array) -> str | None:
+        """What to tell a user who scores at these times, if the log ends well before them."""
+        late = np.count_nonzero(time > self.newest_event + STALE_AFTER)
+        if late <= len(time) // 100:
+            return None
+        return (
+            f"Counts and histories are stale for {late:,} of {len(time):,} rows: the newest event is "
+            f"from {format_time(self.newest_event)}, up to "
+            f"{format_duration(time.max() - self.newest_event)} before them. Pass the events since "
+            "then with --events. These rows may be among them: none sees its own time or later."
+        )
 
     def rank(
         self,
@@ -134,20 +174,17 @@ class Model:
         """The best items among those with an event before `at`: by default, all that are known."""
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
+        user = as_id(user, "user")
         time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
         entities, items = self.feed.entities, np.flatnonzero(self.dataset.born < time)
-        code = entities.users.code_of(str(user))
+        code = entities.users.code_of(user)
         scores = score_items(self.network, self.feed, code, items, time, self.context_bag(context))
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
 
     def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
         """One row of context. A column that is left out counts as unknown."""
-        names = {key(name): name for name in self.schema.context}
-        row = {names.get(key(name), name): value for name, value in (context or {}).items()}
-        if unknown := set(row) - set(self.schema.context):
-            known = ", ".join(self.schema.context) or "none"
-            raise InputError(f"The model has no context {min(unknown)!r}. It has: {known}.")
+        row = RecordReader(self.schema, self.newest_event).features(context, "context", "context")
         if "context" not in self.vocabularies:
             return None
         return self.vocabularies["context"].encode(feature_table([row], self.schema.context))
@@ -158,12 +195,16 @@ class Model:
         With `frozen`, counts and histories stop where those events begin, as if the feed had died.
         """
         given = self.read(events)
-        dataset = Dataset(merge_logs(self.log, given), self.settings, self.vocabularies)
-        unseen = dataset.time > self.newest_event
-        if self.record.held_out_from is not None:
-            by_time = self.settings.has_test_period
-            unseen |= dataset.time >= self.record.held_out_from if by_time else dataset.part == TEST
-        unseen &= dataset.order >= len(dataset.log) - len(given)
+        if self.settings.leak_check:
+            refuse_leaks(given)
+        merged = merge_logs(self.log, given)
+        dataset = Dataset(merged.log, self.settings, self.vocabularies)
+        unseen = self.new_to_the_weights(merged, dataset) & (dataset.time > self.learned_until)
+        if self.record.held_out_from is not None and self.settings.has_test_period:
+            unseen = dataset.time >= self.record.held_out_from
+        elif self.record.held_out_from is not None:
+            unseen |= dataset.part == TEST
+        unseen &= dataset.keep.take(merged.given, dataset.order)
         chosen = dataset.keep.where(np.logical_and, unseen, dataset.is_sample)
         if not len(chosen):
             raise InputError(
@@ -171,15 +212,17 @@ class Model:
                 f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
                 "evaluate on newer events."
             )
-        rows, label = dataset.samples(chosen, TEST, keep=dataset.keep)
         if frozen:
             since = int(dataset.time.min(where=unseen, initial=NEVER))
-            if since <= self.newest_event and not self.settings.has_test_period:
+            if since <= self.learned_until:
                 raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
-            rows = frozen_at(rows, since)
-        return summarise(
-            rows.user, label, score_rows(self.network, dataset.feed(self.settings), rows)
-        )
+            rows, label = FrozenTest.of(dataset, chosen, since).frozen
+        else:
+            rows, label = dataset.samples(chosen, TEST, keep=dataset.keep)
+        if few := too_few(label):
+            raise InputError(f"The events that the model has not learned have {few}. Give more.")
+        scores = score_rows(self.network, dataset.feed(self.settings), rows)
+        return summarise(rows.user, label, scores, dataset.clicks_among(unseen))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model folder all at once. Only an earlier model folder is ever replaced."""

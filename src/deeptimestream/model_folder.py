@@ -39,7 +39,7 @@ from deeptimestream.outputs import locked
 from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "dts-model.json"
 PREDICTIONS = "test_predictions.parquet"
 

@@ -37,6 +37,7 @@ class Record(BaseModel):
 
     learned_until: int  # the newest event that the weights have seen
     held_out_from: int | None  # the oldest test event; None once the test part is learned
+    appended: int = 0  # events at the end of the log that came after the weights, by `with_events`
     best_epoch: int
     curve: list[Epoch]
     metrics: dict[str, Metrics]

@@ -42,6 +42,7 @@ class Settings(BaseModel):
     protocol: Literal["default", "paper"] = Field(
         "default", description="paper: the split, ties and negatives of the DIN code."
     )
+    leak_check: bool = Field(True, description="Refuse a log that gives its own labels away.")
 
     train_negatives: int = Field(1, ge=1, le=1000, description="Negatives for each positive.")
     guide_weight: float = Field(0.5, ge=0, description="λ, the weight of the guide loss.")

@@ -13,3 +13,11 @@ YEAR = 365 * DAY
 def format_time(time: int) -> str:
     moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=int(time))
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def format_duration(time: float) -> str:
+    """In the largest unit of which it is at least two, or exactly one."""
+    units = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND}
+    name = next((n for n, unit in units.items() if time >= 2 * unit or time == unit), "second")
+    count = round(time / units[name])
+    return f"{count:,} {name}{'s' * (count != 1)}"

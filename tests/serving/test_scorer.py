@@ -154,7 +154,7 @@ def test_rank_equals_the_models(world):
 
 
 def test_events_from_the_future_spoil_nothing(world, monkeypatch):
-    monkeypatch.setattr("deeptimestream.serving.events.clock", lambda: world.end * 10**6)
+    monkeypatch.setattr("deeptimestream.reading.live.clock", lambda: world.end * 10**6)
     user, event = world.live[0]["user_id"], world.live[0] | {"item_id": "tomorrows"}
     with dts.LiveScorer(world.model) as scorer:
         before = dict(scorer.rank(user, top=1000))

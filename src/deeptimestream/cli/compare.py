@@ -77,6 +77,9 @@ def compare(
         show_json(found, indent=2)
     else:
         key = KEY if log.schema.labelled else f"{KEY} {NOT_CLICK_RATES}"
-        paragraphs = (textwrap.fill(text, 100) for text in (key, found.recommendation.text))
+        paragraphs = (
+            textwrap.fill(text, 100)
+            for text in (f"{found.counts()} {key}", found.recommendation.text)
+        )
         show("\n\n".join([str(found.table()), *paragraphs]))
     note(f"Wrote {out / RESULTS} and {out / REPORT}.")

@@ -1,5 +1,6 @@
 """The commands that use a trained model: `dts evaluate`, `dts predict` and `dts rank`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.cli.settings import Device
-from deeptimestream.errors import InputError
+from deeptimestream.errors import InputError, StaleCountsWarning
 from deeptimestream.terminal import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
@@ -59,11 +60,15 @@ def predict(
     check_table_output(out, [folder, candidates, *(events or ())])
     with scratch(out):
         model = load(folder, device)
-        scores = model.predict(candidates, events or None)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            scores = model.predict(candidates, events or None)
         write_table(with_scores(rows_as_given(candidates, model.schema), scores), out)
     if as_json:
         show_json({"rows": len(scores), "out": str(out)})
     note(f"Wrote {len(scores):,} scores to {out}.")
+    for warning in caught:
+        if warning.category is StaleCountsWarning:
+            note(str(warning.message))
 
 
 def rank(
@@ -82,13 +87,21 @@ def rank(
 ) -> None:
     """Rank the whole catalogue for one user at one time."""
     from deeptimestream.model import load
+    from deeptimestream.reading.description import find_strays
+    from deeptimestream.reading.live import as_id
+    from deeptimestream.units import format_time
 
     if any("=" not in entry for entry in context or ()):
         raise InputError("Write --context as NAME=VALUE, once for each column.")
     model = load(folder, device)
     if events:
         model = model.with_events(events)
-    if model.feed.entities.users.code_of(user) < 0:
+    if at is None and (strays := find_strays(model.log)) and strays.late:
+        note(
+            f"Ranking at {format_time(model.newest_event)}: {strays.late:,} later events are too few "
+            "and too far ahead to trust. Pass --at to rank after them."
+        )
+    if model.feed.entities.users.code_of(as_id(user, "--user")) < 0:
         note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from deeptimestream.evaluation.tables import NOT_CLICK_RATES, metrics_table
+from deeptimestream.evaluation.tables import NOT_CLICK_RATES, left_out_note, metrics_table
 from deeptimestream.record import Metrics
 from deeptimestream.terminal import printable
 
@@ -26,5 +26,7 @@ def note(text: object) -> None:
 
 
 def format_metrics(parts: Mapping[str, Metrics], labelled: bool) -> str:
-    table = str(metrics_table(parts, labelled))
-    return table if labelled else f"{table}\n{NOT_CLICK_RATES}"
+    lines = [str(metrics_table(parts, labelled))]
+    if not labelled:
+        lines += [left_out_note(*list(parts.items())[-1]), NOT_CLICK_RATES]
+    return "\n".join(filter(None, lines))

@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deeptimestream.cli.output import note, show, show_json
+from deeptimestream.data.schema import DateOrder, Decimal, TimeUnit
 from deeptimestream.settings import Settings
 
 if TYPE_CHECKING:
@@ -46,16 +47,14 @@ _OPTIONS = (
     _option("click_if", str | None, "TEST", "Make the label, as in 'rating >= 4'."),
     _option("keep_if", str | None, "TEST", "Filter rows, as in 'event in (view, click)'."),
     _option("timezone", str, "ZONE", "Zone of times that have no offset.", default="UTC"),
-    _option(
-        "date_order", Literal["day-first", "month-first"] | None, None, "How to read 01/02/2027."
-    ),
+    _option("date_order", DateOrder | None, None, "How to read 01/02/2027."),
     _option(
         "time_unit",
-        Literal["s", "ms", "us", "ns", "spreadsheet-days"] | None,
+        TimeUnit | None,
         "UNIT",
-        "Of times that are numbers: s, ms, us, ns or spreadsheet-days. Told from their size.",
+        "Of times that are numbers: s, ms, us, ns, spreadsheet-days, or a form such as yymmddhh.",
     ),
-    _option("decimal", Literal["point", "comma"] | None, None, "The decimal mark, to read 1,234."),
+    _option("decimal", Decimal | None, None, "The decimal mark, to read 1,234."),
     _option("item_columns", _Names, "COLUMNS", "Use only these columns of --items."),
     _option("user_columns", _Names, "COLUMNS", "Use only these columns of --users."),
     _option("categorical", _Names, "COLUMNS", "Features to read as categories."),
@@ -118,9 +117,11 @@ def note_understood(log: "EventLog", settings: dict[str, Any]) -> None:
 @reads_events
 def inspect(read: Reader, as_json: JsonFlag = False) -> None:
     """Show what is understood of a log: its columns, counts and times."""
+    from deeptimestream.evaluation.leaks import find_leak
     from deeptimestream.reading import describe
 
-    description = describe(read(), memory_limit=read.options.get("memory_limit"))
+    description = describe(log := read(), memory_limit=read.options.get("memory_limit"))
+    description.leak = find_leak(log)
     if as_json:
         show_json(description, indent=2)
     else:

@@ -34,7 +34,11 @@ def serve(
     max_history: Annotated[int, _limit("Events in a caller's history.")] = Limits.history,
     max_events: Annotated[int, _limit("Events in a request.")] = Limits.events,
     max_waiting: Annotated[int, _limit("Requests in each queue.")] = Limits.waiting,
-    max_wait_seconds: Annotated[float, _limit("Time in a queue.", 0.001)] = Limits.wait_seconds,
+    max_wait_seconds: Annotated[
+        float, _limit("Time in a queue, or to send a request.", 0.001)
+    ] = Limits.wait_seconds,
+    max_header_bytes: Annotated[int, _limit("Size of a request's headers.")] = Limits.header_bytes,
+    max_idle_seconds: Annotated[int, _limit("Keep-alive between requests.")] = Limits.idle_seconds,
 ) -> None:
     """Score over HTTP, and take events as they happen."""
     import torch
@@ -48,7 +52,14 @@ def serve(
 
     torch.set_num_threads(threads)
     limits = Limits(
-        max_body_bytes, max_candidates, max_history, max_events, max_waiting, max_wait_seconds
+        max_body_bytes,
+        max_candidates,
+        max_history,
+        max_events,
+        max_waiting,
+        max_wait_seconds,
+        max_header_bytes,
+        max_idle_seconds,
     )
     with server.bind(host, port, token) as listener:
         server.serve(load(folder, device), listener, state, token, limits, note)

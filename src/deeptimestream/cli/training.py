@@ -58,18 +58,24 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on a log, and test it on the newest events."""
+    from deeptimestream.model import load
     from deeptimestream.training.train import train
 
     limit = read.options.get("memory_limit")
     with working_on(out, read.inputs, tensorboard, resume, limit) as site:
         started = time.perf_counter()
-        log = read(folder=site.scratch)
+        base = None if init_from is None else load(init_from)
+        tables = {name: read.options.get(name) for name in ("items", "users")}
+        if base and read.options.keys() <= {*tables, "memory_limit"}:  # read as its own log was
+            log = base.read(read.events, **tables, anew=True)
+        else:
+            log = read(folder=site.scratch)
         reading_seconds = time.perf_counter() - started
         if site.leads:
             note_understood(log, settings)
         model = train(
             log,
-            init_from=init_from,
+            init_from=base,
             refit=refit,
             device=device,
             run_folder=site.run_folder,
@@ -106,6 +112,7 @@ def update(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model on new events, then let it learn from them."""
+    from deeptimestream.reading import describe
     from deeptimestream.training.update import update
 
     inputs = [*events, *filter(None, [items, users])]
@@ -127,6 +134,10 @@ def update(
         model.save(out)
     done = model.metrics["update"]
     note(f"{done['new_events']:,} events were new, and {done['repeated_events']:,} already known.")
+    if done["new_events"] and not done["before"]:
+        note("They hold too few clicks to measure the old model by.")
+    if strays := dict(describe(model.log, short=True, split=False).lines()).get("Wrong clocks"):
+        note(f"{strays}.")
     _report(model, {"before the update": done["before"]} if done["before"] else {}, out, as_json)
 
 
@@ -135,5 +146,5 @@ def _report(model: "Model", results: dict[str, Any], out: Path, as_json: bool) -
         show_json(model.metrics, indent=2)
     elif results:
         show(format_metrics(results, model.schema.labelled))
-    until = format_time(model.record.learned_until)
+    until = format_time(model.learned_until)
     note(f"Saved to {out}. It has learned from events up to {until}.")

@@ -21,6 +21,7 @@ from deeptimestream.kernels.simd import kernel
 from deeptimestream.settings import Settings
 
 _EVALUATION_SEED = 2020  # fixed: every model meets the same test negatives
+FEWEST_CLICKS = 5  # and non-clicks, that a figure is given for
 
 
 class Samples(NamedTuple):
@@ -51,7 +52,7 @@ class Dataset:
         columns = self.user, self.item, self.time, self.label
         grouped = keep.under(f"grouped by {entities.grouping!r}")
         self.segment = Segment.of_sorted(*columns, entities.category, self.tie, grouped)
-        (self.born,) = keep.indexed("born", self._first_times)  # of each item's first event
+        (self.born,) = keep.indexed("first seen", self._first_times)  # of each item, strays aside
 
     def _sort(self) -> list[Array]:
         log, keep = self.log, self.keep
@@ -63,7 +64,11 @@ class Dataset:
 
     def _first_times(self) -> list[Array]:
         born = np.full(len(self.log.item_ids), NEVER)
-        np.minimum.at(born, self.item, self.time)
+        for block in self.keep.blocks(len(self.time)):
+            time = self.time[block]
+            np.minimum.at(
+                born, self.item[block], np.where(time < self.log.period.floor, NEVER, time)
+            )
         return [born]
 
     def _training_mask(self) -> Array:
@@ -132,7 +137,20 @@ class Dataset:
                 f"No click in the {PART_NAMES[part]} part has an item that could be its negative. "
                 "The log needs more items and users, or other --negatives."
             )
+        self.check_enough(samples.label, part)
         return samples
+
+    def check_enough(self, label: Array, part: int) -> None:
+        if few := too_few(label):
+            other = ", or --split last" if self.settings.has_test_period else ""
+            raise InputError(
+                f"The {PART_NAMES[part]} part of this log has {few}. Check that clicks are logged "
+                f"throughout. Use a longer log{other}."
+            )
+
+    def clicks_among(self, chosen: Array) -> int:
+        """Whether or not they are samples. `chosen` is a mask of the events."""
+        return int(np.count_nonzero(chosen) if self.label is None else self.label.sum(where=chosen))
 
     def samples(
         self,
@@ -141,10 +159,14 @@ class Dataset:
         negatives: int = 1,
         seed: int = _EVALUATION_SEED,
         keep: Keep = in_memory,
+        catalogue_at: int = NEVER,
     ) -> Samples:
-        """Impressions as they are, or each click followed by negatives from no later `part`."""
+        """Impressions as they are, or each click followed by negatives from no later `part`.
+
+        Clicks and negatives are on items seen before `catalogue_at`.
+        """
         events, item, label = keep.join(
-            self._candidates(events[block], part, negatives, seed)
+            self._candidates(events[block], part, negatives, seed, catalogue_at)
             for block in keep.blocks(len(events))
         )
         context = None
@@ -156,18 +178,30 @@ class Dataset:
         return Samples(Rows(user, item, time, context, tie=tie), label)
 
     def _candidates(
-        self, events: Array, part: int, negatives: int, seed: int
+        self, events: Array, part: int, negatives: int, seed: int, catalogue_at: int
     ) -> tuple[Array, Array, Array]:
         """The event, the item and the label of each sample."""
         if self.negatives is None:
             assert self.label is not None
             return events, self.item[events], self.label[events]
-        drawn = self.negatives.draw(events, negatives, seed, part)
-        possible = (drawn != NONE_LEFT).all(axis=1)
+        drawn = self.negatives.draw(events, negatives, seed, part, catalogue_at)
+        possible = (drawn != NONE_LEFT).all(axis=1) & (self.born[self.item[events]] < catalogue_at)
         item = np.column_stack([self.item[events], drawn])[possible].ravel()
         label = np.zeros(len(item), dtype=np.int8)
         label[:: 1 + negatives] = 1
         return np.repeat(events[possible], 1 + negatives), item, label
+
+
+def too_few(label: Array) -> str | None:
+    """Words for a message, if these samples have too few clicks or non-clicks to judge by."""
+    clicks = int(np.count_nonzero(label))
+    count, kind = min((clicks, "click"), (len(label) - clicks, "non-click"))
+    if count >= FEWEST_CLICKS:
+        return None
+    return (
+        f"{count} {kind}{'s' * (count != 1)} among {len(label):,} rows that can be scored, too few "
+        f"to judge a model by: it takes at least {FEWEST_CLICKS}"
+    )
 
 
 def _tie_breakers(user: Array, time: Array, keep: Keep) -> Array:

@@ -1,11 +1,13 @@
 """The event log: what every reader returns, and all that the rest of the product sees."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from deeptimestream.data.period import Period
 from deeptimestream.data.schema import Schema
 from deeptimestream.index import Index
 
@@ -28,7 +30,12 @@ class EventLog:
     user_attributes: pa.Table  # a row for each of `user_ids`
     item_attributes: pa.Table  # a row for each of `item_ids`
     schema: Schema
+    with_repeats: "EventLog | None" = field(default=None, repr=False)  # as read, if it had any
     index: Index = field(default_factory=Index, init=False, repr=False)  # `replace` starts it anew
 
     def __len__(self) -> int:
         return len(self.time)
+
+    @cached_property
+    def period(self) -> Period:
+        return Period.of(self.time)

@@ -37,8 +37,8 @@ class Negatives:
             taken = keep.take(taken, keep.order(clicks.user, taken))
         self._taken = frozen(taken, np.int32)
 
-    def draw(self, events: Array, count: int, seed: int, part: int) -> Array:
-        """[events, count] items, or `NONE_LEFT`. No event from after `part` is looked at."""
+    def draw(self, events: Array, count: int, seed: int, part: int, as_of: int = NEVER) -> Array:
+        """[events, count] items seen before `as_of`, or `NONE_LEFT`. No later `part` is looked at."""
         user, time = self._clicks.user[events], self._clicks.time[events]
         pool, pool_time = self._catalogue
         pool_user = np.empty(0)
@@ -48,6 +48,7 @@ class Negatives:
             taken = self._clicks.windows(user, before)
         else:
             taken = self._clicks.windows(user, time)[1], self._clicks.windows(user, time + 1)[1]
+        before = np.minimum(before, as_of)
         if self._concurrent:
             pool, pool_time, pool_user = self._pool(part)
             low = search_sorted(pool_time, time)

@@ -7,9 +7,9 @@ from pathlib import Path
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.storage import load_log, save_index, save_log
 from deeptimestream.errors import InputError
-from deeptimestream.folders import checksums, reading, verify
+from deeptimestream.folders import checksums, is_marked, reading, verify
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "dts-prepared.json"
 
 
@@ -24,7 +24,7 @@ def open_prepared(source: object, options: Sequence[str] = ()) -> EventLog | Non
     """None for any other source. `options` are those for reading files that the user has given."""
     sources = source if isinstance(source, list | tuple) else [source]
     paths = (Path(path).expanduser() for path in sources if isinstance(path, str | Path))
-    folder = next((path for path in paths if (path / MARKER).is_file()), None)
+    folder = next((path for path in paths if is_marked(path, MARKER)), None)
     if folder is None:
         return None
     if len(sources) > 1 or options:

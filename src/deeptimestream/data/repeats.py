@@ -1,53 +1,94 @@
-"""Events that several files hold. One file speaks for each user, item and time."""
+"""The one rule for repeated events.
+
+An event is a user, an item and a time. Rows that agree in all three are one event, which is a click
+if any of them is. So order, resending and splitting change nothing, and no click is lost.
+
+A clock of whole hours or days cannot tell a second visit from a resent row. If the training log has
+such a clock and identical rows, copies within one file all count, and an event that several files
+hold has the most copies, and the most clicks, that any one of them gives it.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from deeptimestream.arrays import Array, Keep, changes, frozen, offsets_of
-from deeptimestream.kernels.search import bisect
+from deeptimestream.arrays import Array, Keep, changes, frozen
+from deeptimestream.data.log import EventLog
+from deeptimestream.disk import keeper_for
+from deeptimestream.kernels.search import search_sorted
 from deeptimestream.kernels.simd import kernel
+from deeptimestream.units import HOUR
 
-FRESH, REPEAT, REPLACED = range(3)  # a repeat replaces an event that had its label too
+_CLOCK_SAMPLE = 10_000  # events
+_ON_THE_HOUR = 0.9  # of the events of a coarse clock; the rest may be strays
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def fates(
-    columns: Sequence[Array], sizes: Sequence[int], keep: Keep, clicks_stand: bool = False
-) -> Array:
-    """For the user, item, time and any label of events from files of these sizes, end to end.
+def needs_copies_counted(log: EventLog) -> bool:
+    """Whether a training log has a clock of whole hours or days, and identical rows."""
+    past_the_hour = log.time[:: max(len(log) // _CLOCK_SAMPLE, 1)] % HOUR
+    if np.unique(past_the_hour, return_counts=True)[1].max() < _ON_THE_HOUR * len(past_the_hour):
+        return False
+    return len(_suspects(log.user, log.item, log.time, keeper_for(len(log)))) > 0
 
-    The last file speaks, or if `clicks_stand`, the last that has a click.
+
+def resolve_repeats(columns: Sequence[Array], source: Array | None, keep: Keep) -> Array:
+    """A mask of the rows to keep, given their user, item, time and any label.
+
+    `source` numbers the file of each row, and copies within a file all count. With no `source`, no
+    copy does. Among rows that would serve equally, the first is kept.
     """
     user, item, time, *label = columns
-    order, is_first = keep.order(user, time, item), np.zeros(len(user), dtype=bool)
-    for column in (user, item, time):  # one at a time, as each is read at random
+    kept, rows = np.ones(len(user), dtype=bool), _suspects(user, item, time, keep)
+    if not len(rows):
+        return kept
+    keys = [keep.take(column, rows) for column in (user, time, item)]
+    file = rows if source is None else keep.take(source, rows)
+    order, is_first = keep.order(*keys, file), np.zeros(len(rows), dtype=bool)
+    for column in keys:  # one at a time, as each is read at random
         for block in keep.blocks(len(order)):
             before = min(block.start, 1)
             is_first[block] |= changes(column[order[block.start - before : block.stop]])[before:]
-    fate, starts = np.zeros(len(order), dtype=np.int8), offsets_of(np.array(sizes))
-    labels = frozen(label[0] if label else np.zeros_like(fate), np.int8)
-    _decide(frozen(order, order.dtype), is_first, labels, starts, clicks_stand, fate)
-    return fate
+    labels = frozen(label[0] if label else np.ones(len(user), np.int8), np.int8)
+    rows, file = (frozen(keep.take(column, order), np.int64) for column in (rows, file))
+    _choose(rows, file, is_first, labels, kept)
+    return kept
+
+
+def _suspects(user: Array, item: Array, time: Array, keep: Keep) -> Array:
+    """The rows whose hash repeats. Sorting hashes is far quicker than sorting by three columns."""
+
+    def hashed(user: Array, item: Array, time: Array) -> Array:
+        pair = (user.astype(np.uint64) << np.uint64(32) | item.astype(np.uint64)) * _ODD
+        return ((pair ^ pair >> np.uint64(29)) * _ODD + time.view(np.uint64)).view(np.int64)
+
+    hashes = keep.map(hashed, user, item, time)
+    hashes.sort()
+    repeated = keep.take(hashes, keep.where(np.equal, hashes[1:], hashes[:-1]))
+    if not len(repeated):
+        return repeated
+
+    def repeats(*columns: Array) -> Array:
+        own = hashed(*columns)
+        return repeated.take(search_sorted(repeated, own), mode="clip") == own
+
+    return keep.where(repeats, user, item, time)
 
 
 @kernel
-def _decide(
-    order: Array, is_first: Array, label: Array, starts: Array, clicks_stand: bool, fate: Array
-) -> None:
+def _choose(rows: Array, file: Array, is_first: Array, label: Array, kept: Array) -> None:
     low = 0
-    for high in range(1, len(order) + 1):
-        if high < len(order) and not is_first[high]:
+    for high in range(1, len(rows) + 1):
+        if high < len(rows) and not is_first[high]:
             continue
-        # The sort is stable, so the events of one user, item and time are in file order.
-        events, low = order[low:high], high
-        chosen = events[-1]
-        for event in events:
-            if clicks_stand and label[event]:
-                chosen = event
-        file, labels_replaced = bisect(starts, chosen + 1, 0, len(starts)) - 1, 0  # a bit for each
-        for event in events:
-            if not starts[file] <= event < starts[file + 1]:
-                fate[event] = REPLACED
-                labels_replaced |= 1 << label[event]
-            elif labels_replaced >> label[event] & 1:
-                fate[event] = REPEAT
+        shown = clicks = shown_in_file = clicks_in_file = 0
+        for place in range(low, high):
+            if place > low and file[place] != file[place - 1]:
+                shown_in_file = clicks_in_file = 0
+            shown_in_file, clicks_in_file = shown_in_file + 1, clicks_in_file + label[rows[place]]
+            shown, clicks = max(shown, shown_in_file), max(clicks, clicks_in_file)
+        copies, low = rows[low:high], high
+        non_clicks = shown - clicks
+        for row in copies:
+            clicks, non_clicks = clicks - label[row], non_clicks - (1 - label[row])
+            kept[row] = (clicks if label[row] else non_clicks) >= 0

@@ -36,3 +36,19 @@ class Schema(BaseModel):
     ignored: dict[str, list[str]] = {}  # unused columns of "events", "users" and "items"
     repeated_rows: int = 0  # left out, as another of several overlapping files had them
     filtered_rows: int = 0  # rows that `keep_if` left out
+
+    count_copies: bool = False  # identical rows of one file are separate events: see `repeats`
+    decimal_marks: dict[str, Decimal] = {}  # that training found, as for "item:price"
+
+    @property
+    def feature_kinds(self) -> dict[str, Kind]:
+        """By owner and name, as in "context:device" and "item:price"."""
+        owners = {
+            "context": self.context,
+            "user": self.user_attributes,
+            "item": self.item_attributes,
+        }
+        return {f"{o}:{name}": kind for o, kinds in owners.items() for name, kind in kinds.items()}
+
+    def mark_of(self, feature: str) -> Decimal | None:
+        return self.decimal_marks.get(feature, self.decimal)

@@ -1,14 +1,19 @@
 """A log and its vocabularies on disk. Nothing here is pickled."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from deeptimestream.arrays import save_array
 from deeptimestream.data.entities import Vocabularies
 from deeptimestream.data.log import EventLog
+from deeptimestream.data.repeats import needs_copies_counted
 from deeptimestream.data.schema import Schema
 from deeptimestream.data.vocabulary import Field, Vocabulary
 from deeptimestream.disk import keeper_for
@@ -65,8 +70,30 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
     )
+    if "count_copies" not in schema.model_fields_set:  # format 1
+        log = replace(
+            log,
+            user_ids=migrated_ids(log.user_ids),
+            item_ids=migrated_ids(log.item_ids),
+            schema=schema.model_copy(update={"count_copies": needs_copies_counted(log)}),
+        )
     log.index.open(folder / _INDEX, checksums)
     return log
+
+
+def migrated_id(id_: str) -> str:
+    """An id of format 1, which kept `7.0` and decomposed letters, as it is now read."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", normalize("NFC", id_))
+
+
+def migrated_ids(ids: pa.Array) -> pa.Array:
+    """Where both spellings of an id are there, the other one stays as it is."""
+    odd = pc.or_(pc.ends_with(ids, ".0"), pc.invert(pc.string_is_ascii(ids)))
+    old = ids.filter(odd)
+    new = pa.array(map(migrated_id, old.to_pylist()), ids.type)
+    is_first = pc.equal(pc.index_in(new, new), np.arange(len(new)))
+    is_free = pc.and_(is_first, pc.invert(pc.is_in(new, ids)))
+    return pc.replace_with_mask(ids, odd, pc.if_else(is_free, new, old))
 
 
 def load_table(source: Path | pa.Buffer) -> pa.Table:
@@ -102,5 +129,7 @@ def load_vocabularies(path: Path) -> Vocabularies:
     fields: dict[str, list[Field]] = {}
     for row, field in enumerate(stored.select(["table", "name", "kind"]).to_pylist()):
         values = stored["quantiles" if field["kind"] == "numeric" else "values"][row].values
+        if field["table"] == "item_id":
+            values = migrated_ids(values)
         fields.setdefault(field["table"], []).append(Field(field["name"], field["kind"], values))
     return {table: Vocabulary(own) for table, own in fields.items()}

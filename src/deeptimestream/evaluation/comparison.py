@@ -17,10 +17,17 @@ from deeptimestream.evaluation.metrics import (
 )
 from deeptimestream.evaluation.references import Reference
 from deeptimestream.evaluation.slices import mean
-from deeptimestream.evaluation.staleness import frozen_at
-from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells, number
+from deeptimestream.evaluation.staleness import FrozenTest
+from deeptimestream.evaluation.tables import (
+    METRIC_NAMES,
+    Table,
+    left_out_note,
+    metric_cells,
+    number,
+)
 from deeptimestream.record import Metrics, Record
 
+FIGURES = (*METRIC_NAMES, "calibration")  # the other metrics are counts, alike for every seed
 ALONE = "none"  # the dynamics that every other is measured against
 KEY = (
     "Test figures are means over the seeds, and ± is GAUC's standard deviation among them. "
@@ -34,7 +41,8 @@ class Outcome(BaseModel):
     """What is kept of one trained model, besides its test scores."""
 
     record: Record
-    frozen: Metrics | None
+    live: Metrics | None = None
+    frozen: Metrics | None = None
     interests: Interests | None
 
 
@@ -50,7 +58,8 @@ class Figures(BaseModel):
     name: str
     valid: Metrics
     test: Metrics
-    frozen: Metrics | None  # the test rows, with counts frozen at the start of their period
+    live: Metrics | None = None  # of the rows of a `FrozenTest`
+    frozen: Metrics | None = None
 
 
 class Result(Figures):
@@ -78,6 +87,14 @@ class Comparison(BaseModel):
     results: list[Result]
     references: list[Figures]
     recommendation: Recommendation
+
+    def counts(self) -> str:
+        """What the test figures rest on."""
+        test = self.results[0].test
+        text = (
+            "All on the same {rows:,} test rows: {clicks:,} clicks, {gauc_users:,} users in GAUC."
+        )
+        return f"{text.format(**test)} {left_out_note('test', test)}".strip()
 
     def table(self) -> Table:
         def cells(each: Figures) -> list[str]:
@@ -117,9 +134,12 @@ def measure_models(runs: Runs, test: Samples) -> list[Result]:
 
 def _average(base: str, dynamics: str, seeds: Sequence[Run]) -> Result:
     def means(each: list[Metrics]) -> Metrics:
-        return each[0] | {key: mean([one[key] for one in each]) for key in each[0] if key != "rows"}
+        return each[0] | {
+            key: mean([one[key] for one in each]) for key in each[0] if key in FIGURES
+        }
 
     metrics = [run.outcome.record.metrics for run in seeds]
+    live = [run.outcome.live for run in seeds if run.outcome.live]
     frozen = [run.outcome.frozen for run in seeds if run.outcome.frozen]
     return Result(
         name=model_name(base, dynamics),
@@ -127,6 +147,7 @@ def _average(base: str, dynamics: str, seeds: Sequence[Run]) -> Result:
         dynamics=dynamics,
         valid=means([each["valid"] for each in metrics]),
         test=means([each["test"] for each in metrics]),
+        live=means(live) if live else None,
         frozen=means(frozen) if frozen else None,
         gauc_by_seed=[each["test"]["gauc"] for each in metrics],
         seconds=np.mean([each["train"]["seconds"] for each in metrics]),
@@ -134,15 +155,17 @@ def _average(base: str, dynamics: str, seeds: Sequence[Run]) -> Result:
 
 
 def measure_reference(
-    reference: Reference, valid: Samples, test: Samples, since: int | None
+    reference: Reference, valid: Samples, test: Samples, frozen_test: FrozenTest | None
 ) -> Figures:
     def measure(samples: Samples) -> Metrics:
         metrics = summarise(samples.rows.user, samples.label, reference.score(samples.rows))
         undefined = () if reference.is_probability else ("log_loss", "calibration")
         return metrics | dict.fromkeys(undefined)
 
-    frozen = None if since is None else measure(Samples(frozen_at(test.rows, since), test.label))
-    return Figures(name=reference.name, valid=measure(valid), test=measure(test), frozen=frozen)
+    figures = Figures(name=reference.name, valid=measure(valid), test=measure(test))
+    if frozen_test is not None:
+        figures.live, figures.frozen = map(measure, frozen_test)
+    return figures
 
 
 def recommend(

@@ -37,7 +37,7 @@ def comparison_report(
     if len(by_base) > 1:
         note += " Only the recommended base is drawn."
 
-    text = f"All on the same {len(test.label):,} test rows. {KEY} The last three ignore the user."
+    text = f"{comparison.counts()} {KEY} The last three ignore the user."
     interests = runs[best.base, best.dynamics][0].outcome.interests
     sections = [
         Section("Results", text, comparison.table()),
@@ -54,5 +54,7 @@ def _frozen(comparison: Comparison) -> Section:
     if comparison.frozen_at is None:
         return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD}")
     everyone = [*comparison.results, *comparison.references]
-    figures = {each.name: (each.test, each.frozen) for each in everyone if each.frozen}
+    figures = {
+        each.name: (each.live, each.frozen) for each in everyone if each.live and each.frozen
+    }
     return page.frozen_section(figures, comparison.frozen_at)

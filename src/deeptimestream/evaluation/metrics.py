@@ -42,7 +42,10 @@ def auc(label: ArrayLike, score: ArrayLike) -> float | None:
 
 def gauc(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> float | None:
     """Each user's AUC, weighted by their impressions. Users with one class are left out."""
-    aucs, rows = _auc_by_user(user, label, score)
+    return _weighted(*_auc_by_user(user, label, score))
+
+
+def _weighted(aucs: Floats, rows: Counts) -> float | None:
     return float(np.average(aucs, weights=rows)) if len(rows) else None
 
 
@@ -77,14 +80,24 @@ def rela_impr(measured: float | None, base: float | None) -> float | None:
     return (measured / base - 1) * 100 if measured is not None and base else None
 
 
-def summarise(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> dict[str, float | None]:
-    """Every headline metric, ready for JSON. One that these rows leave undefined is None."""
+def summarise(
+    user: ArrayLike, label: ArrayLike, score: ArrayLike, all_clicks: int = 0
+) -> dict[str, float | None]:
+    """Every headline metric and the counts behind it, ready for JSON. An undefined one is None.
+
+    `all_clicks` is how many the period has, if some of them are not among the rows.
+    """
+    aucs, rows = _auc_by_user(user, label, score)
+    size, clicks = len(np.asarray(label)), int(np.count_nonzero(label))
     return {
-        "gauc": gauc(user, label, score),
+        "gauc": _weighted(aucs, rows),
         "auc": auc(label, score),
         "log_loss": log_loss(label, score),
         "calibration": calibration(label, score),
-        "rows": len(np.asarray(label)),
+        "rows": size,
+        "clicks": clicks,
+        "gauc_users": len(rows),
+        "clicks_left_out": max(all_clicks - clicks, 0),
     }
 
 

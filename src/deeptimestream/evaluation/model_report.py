@@ -5,7 +5,6 @@ import pyarrow as pa
 
 from deeptimestream.data.batches import Rows
 from deeptimestream.data.dataset import Dataset, Samples
-from deeptimestream.data.splits import TEST
 from deeptimestream.data.vocabulary import plain, positions_in
 from deeptimestream.evaluation import page
 from deeptimestream.evaluation.comparison import model_name
@@ -13,8 +12,8 @@ from deeptimestream.evaluation.interests import trace_interests
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import Section
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, frozen_at
-from deeptimestream.evaluation.tables import metrics_table
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
+from deeptimestream.evaluation.tables import left_out_note, metrics_table
 from deeptimestream.network import Network
 from deeptimestream.record import Record
 from deeptimestream.scoring import score_rows
@@ -45,12 +44,13 @@ def model_report(
 def _results(record: Record, labelled: bool) -> Section:
     parts = {"validation": record.metrics["valid"], "test": record.metrics["test"]}
     table = metrics_table(parts, labelled, marked="test")
+    left_out = left_out_note("test", parts["test"])
     if "update" in record.metrics:
         text = (
             "This model has been updated. The test figures are from before it learned their rows. "
             "The validation figures and the learning curves are those of its first training."
         )
-        return Section("Results", text, table)
+        return Section("Results", f"{text} {left_out}", table)
     train = record.metrics["train"]
     text = (
         f"Epoch {record.best_epoch} of {train['epochs']} was chosen on validation. Training took "
@@ -58,7 +58,7 @@ def _results(record: Record, labelled: bool) -> Section:
     )
     if record.held_out_from is None:
         text += " The test figures are from before the model went on to learn the test part."
-    return Section("Results", text, table)
+    return Section("Results", f"{text} {left_out}", table)
 
 
 def _frozen(name: str, network: Network, dataset: Dataset, record: Record) -> Section:
@@ -70,10 +70,9 @@ def _frozen(name: str, network: Network, dataset: Dataset, record: Record) -> Se
         return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")
     events = np.flatnonzero((dataset.time >= since) & dataset.is_sample)
     chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
-    rows, label = dataset.samples(chosen, TEST)
     live, frozen = (
-        summarise(rows.user, label, score_rows(network, dataset.feed(network.settings), each))
-        for each in (rows, frozen_at(rows, since))
+        summarise(rows.user, label, score_rows(network, dataset.feed(network.settings), rows))
+        for rows, label in FrozenTest.of(dataset, chosen, since)
     )
     note = ""
     if len(chosen) < len(events):

@@ -16,7 +16,7 @@ from deeptimestream.evaluation.slices import accuracy, slices
 from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, Table, metric_cells
 from deeptimestream.reading import describe
 from deeptimestream.record import Epoch, Metrics
-from deeptimestream.units import DAY, format_time
+from deeptimestream.units import format_time
 
 REPORT = "report.html"
 FROZEN = "Live against frozen counts"
@@ -53,8 +53,8 @@ def render(
             "clicks" if log.label is None else "impressions": f"{len(log):,}",
             "users": f"{counted.users:,}",
             "items": f"{counted.items:,}",
-            "first event": format_time(log.time.min())[:10],
-            "last event": format_time(log.time.max())[:10],
+            "first event": f"{counted.start:%Y-%m-%d}",
+            "last event": f"{counted.end:%Y-%m-%d}",
         },
         caution=NOT_CLICK_RATES if log.label is None else None,
         sections=sections,
@@ -80,6 +80,8 @@ def frozen_section(
         "Live, each row sees every event before it. Frozen, counts and histories stop at the start "
         f"of the test period, {format_time(since)}, as they do if a model is never fed new events."
     )
+    counts = next(iter(models.values()))[1]
+    text += " Both are on the same {rows:,} rows, with {clicks:,} clicks.".format(**counts)
     return Section(FROZEN, text + note, Table(["", *header], rows))
 
 
@@ -149,7 +151,7 @@ def interests_section(model: str, traced: Interests | None) -> Section:
         f"How {model} divides its scores for the busiest user, “{traced.user}”, among their "
         f"{topics}, knowing only earlier events. The ticks below are the user's own clicks."
     )
-    if not any(time % DAY for topic in traced.topics for time in topic.clicks):
+    if traced.whole_days:
         text += " Their times are whole days, so there was no time of day to learn."
     legend = [topic.name for topic in traced.topics]
     return Section(title, text, None, figures.interests(traced), legend)

@@ -1,13 +1,34 @@
 """Accuracy when the feed of events has stopped."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from deeptimestream.arrays import Array
 from deeptimestream.data.batches import Rows
+from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.data.splits import TEST
 
 NO_TEST_PERIOD = (
     "Each user's last event tests, so the test rows overlap the training period in time and there "
     "is no one moment at which to freeze the counts."
 )
+
+
+class FrozenTest(NamedTuple):
+    """The same samples, with a feed that flows and with one that has stopped.
+
+    Where negatives are sampled, they and the clicks come from the catalogue of the moment at which
+    it stopped. Otherwise an item with no events would nearly always be the click.
+    """
+
+    live: Samples
+    frozen: Samples
+
+    @classmethod
+    def of(cls, dataset: Dataset, events: Array, since: int) -> "FrozenTest":
+        live = dataset.samples(events, TEST, keep=dataset.keep, catalogue_at=since)
+        return cls(live, live._replace(rows=frozen_at(live.rows, since)))
 
 
 def frozen_at(rows: Rows, time: int) -> Rows:

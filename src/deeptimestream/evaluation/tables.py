@@ -6,6 +6,7 @@ from typing import NamedTuple
 from deeptimestream.record import Metrics
 
 METRIC_NAMES = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
+COUNT_NAMES = {"rows": "rows", "clicks": "clicks", "gauc_users": "users in GAUC"}
 NOT_CLICK_RATES = "Negatives were sampled, so scores rank items but are not click rates."
 
 
@@ -31,11 +32,26 @@ def metric_cells(metrics: Metrics) -> list[str]:
     return [number(metrics.get(key)) for key in METRIC_NAMES]
 
 
+def count_cells(metrics: Metrics) -> list[str]:
+    return [number(metrics.get(key), ",") for key in COUNT_NAMES]
+
+
+def left_out_note(part: str, metrics: Metrics) -> str:
+    """A sentence, or nothing if every click was scored."""
+    if not (count := metrics.get("clicks_left_out")):
+        return ""
+    return (
+        f"{count:,} of the {count + metrics['clicks']:,} clicks are left out of “{part}”: "
+        "a user's first, and those on an item too new to have a negative like it."
+    )
+
+
 def metrics_table(parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None) -> Table:
     """A row for each part. Calibration means something on impressions only."""
-    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled, "rows"]
+    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled]
+    header += COUNT_NAMES.values()
     rows = [
-        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, f"{of['rows']:,}"]
+        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, *count_cells(of)]
         for part, of in parts.items()
     ]
     return Table(header, rows, marked)

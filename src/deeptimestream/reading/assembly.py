@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from deeptimestream.data.attributes import looked_up, refuse_changes
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.schema import Decimal, Kind, Schema
+from deeptimestream.data.schema import Kind, Schema
+from deeptimestream.data.vocabulary import positions_in
 from deeptimestream.errors import InputError
 from deeptimestream.reading import cells
 from deeptimestream.reading.features import decimal_mark, typed
@@ -20,10 +23,14 @@ _SAMPLE_VALUES = 5_000
 _DISTINCT_IDS = """
     SELECT id FROM (SELECT DISTINCT id FROM events UNION SELECT id FROM side) ORDER BY id"""
 _CODES = "SELECT row, code FROM events JOIN ids USING (id)"
-_EARLIEST_VALUES = """
-    SELECT code, value FROM (
-        SELECT code, value, min(time) AS time FROM events WHERE value IS NOT NULL GROUP BY ALL)
-    QUALIFY row_number() OVER (PARTITION BY code ORDER BY time, value) = 1"""
+# A few spellings of each one's value are enough to tell whether it changes.
+_VALUES_GIVEN = """
+    SELECT code, value, last FROM (
+        SELECT code, value, min(time) AS first, max(time) AS last
+        FROM events WHERE value IS NOT NULL GROUP BY ALL)
+    QUALIFY row_number() OVER (PARTITION BY code ORDER BY first, value) <= 4
+        OR row_number() OVER (PARTITION BY code ORDER BY last DESC, value) <= 4
+    ORDER BY first, value"""
 _SAMPLE = f"""
     SELECT value FROM (SELECT DISTINCT value FROM cells WHERE value IS NOT NULL)
     ORDER BY hash(value) LIMIT {_SAMPLE_VALUES}"""
@@ -36,6 +43,15 @@ class Entities:
     ids: pa.Array
     codes: np.ndarray  # each event's position in `ids`
     texts: dict[str, pa.Array]  # attributes, a row for each id
+    side: SideTable | None
+    on_events: dict[str, pa.Table]  # the values that events give: `code`, `value` and `last` time
+
+
+class Known(NamedTuple):
+    """The log of the model that rows are read for."""
+
+    log: EventLog
+    are_events: bool  # or else candidates, which cannot add to what is known
 
 
 def number_entities(
@@ -50,16 +66,18 @@ def number_entities(
     for batch in space.query(_CODES, events=events.reader(id=owner), ids=numbered):
         codes[batch["row"].to_numpy()] = batch["code"].to_numpy()
 
-    texts = {}
+    texts, on_events = {}, {}
     if side:
         rows = pc.index_in(ids, side.ids)
         texts = {name: column.take(rows) for name, column in side.texts.items()}
     for field in events.schema.names:
         if field.startswith(f"{owner}:"):
             name = field.partition(":")[2]
-            earliest = _earliest(space, events, field, codes, len(ids))
+            on_events[name] = given = _values_given(space, events, field, codes)
+            earliest = given["value"].take(pc.index_in(numbered["code"], given["code"]))
+            earliest = earliest.combine_chunks()
             texts[name] = pc.coalesce(texts[name], earliest) if name in texts else earliest
-    return Entities(ids, codes, texts)
+    return Entities(ids, codes, texts, side, on_events)
 
 
 def refuse_unmatched(owner: str, entities: Entities, side: SideTable) -> None:
@@ -81,8 +99,23 @@ def sample_values(space: Workspace, column: pa.Array | pa.RecordBatchReader) -> 
 
 
 def assemble(
-    space: Workspace, events: Spool, users: Entities, items: Entities, schema: Schema
+    space: Workspace,
+    events: Spool,
+    users: Entities,
+    items: Entities,
+    schema: Schema,
+    known: Known | None = None,
 ) -> EventLog:
+    """With no `known` log this is a training log, and its schema gets its decimal marks."""
+    marks = {}
+    for feature, kind in schema.feature_kinds.items():
+        owner, _, name = feature.partition(":")
+        if kind == "numeric":
+            texts = {"user": users, "item": items}[owner].texts if owner != "context" else {}
+            column = events.reader(value=feature) if owner == "context" else texts.get(name)
+            if column is not None and (mark := decimal_mark(sample_values(space, column))):
+                marks[feature] = mark
+    own = schema.model_copy(update={"decimal_marks": schema.decimal_marks | marks})
     return EventLog(
         user_ids=users.ids,
         item_ids=items.ids,
@@ -90,27 +123,22 @@ def assemble(
         item=items.codes,
         time=_column(space, events, "time"),
         label=_column(space, events, "label") if schema.labelled else None,
-        context=_context(space, events, schema),
-        user_attributes=_attributes(space, "User", users, schema.user_attributes, schema),
-        item_attributes=_attributes(space, "Item", items, schema.item_attributes, schema),
-        schema=schema,
+        context=_context(space, events, own),
+        user_attributes=_attributes("user", users, own, known),
+        item_attributes=_attributes("item", items, own, known),
+        schema=schema if known else own,
     )
 
 
-def _earliest(
-    space: Workspace, events: Spool, field: str, codes: np.ndarray, entities: int
-) -> pa.Array:
-    """For each user or item, the value on its earliest event that has one."""
+def _values_given(space: Workspace, events: Spool, field: str, codes: np.ndarray) -> pa.Table:
+    """The distinct values that events give each user or item, earliest first."""
     rows = events.reader(value=field, time="time")
     coded = pa.RecordBatchReader.from_batches(
         rows.schema.append(pa.field("code", pa.int32())),
         (batch.append_column("code", pa.array(codes[batch["row"].to_numpy()])) for batch in rows),
     )
-    layout = pa.schema([("code", pa.int32()), ("value", pa.string())])
-    found = pa.Table.from_batches(space.query(_EARLIEST_VALUES, events=coded), layout)
-    place = np.full(entities, -1)
-    place[found["code"].to_numpy()] = np.arange(len(found))
-    return found["value"].combine_chunks().take(pa.array(place, mask=place < 0))
+    layout = pa.schema([("code", pa.int32()), ("value", pa.string()), ("last", pa.int64())])
+    return pa.Table.from_batches(space.query(_VALUES_GIVEN, events=coded), layout)
 
 
 def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:
@@ -122,10 +150,7 @@ def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
     if not schema.context:
         return cells.table_of({}, events.rows)
     fields = {name: f"context:{name}" for name in schema.context}
-    marks = {
-        name: _mark(space, events.reader(value=fields[name]), kind, schema)
-        for name, kind in schema.context.items()
-    }
+    marks = {name: schema.mark_of(field) for name, field in fields.items()}
 
     def batches() -> Iterator[pa.RecordBatch]:
         for batch in events.batches(list(fields.values())):
@@ -139,20 +164,43 @@ def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
     return space.keep.table(layout, batches())
 
 
-def _attributes(
-    space: Workspace, owner: str, entities: Entities, kinds: Mapping[str, Kind], schema: Schema
-) -> pa.Table:
-    columns = {}
-    for name, kind in kinds.items():
-        texts = entities.texts.get(name, pa.nulls(len(entities.ids), pa.string()))
-        mark = _mark(space, texts, kind, schema)
-        columns[name] = typed(texts, kind, mark, f"{owner} column {name!r}")
+def _attributes(owner: str, entities: Entities, schema: Schema, known: Known | None) -> pa.Table:
+    kinds: Mapping[str, Kind] = getattr(schema, f"{owner}_attributes")
+    columns = {name: _attribute(owner, name, entities, schema, known) for name in kinds}
     return cells.table_of(columns, len(entities.ids))
 
 
-def _mark(
-    space: Workspace, column: pa.Array | pa.RecordBatchReader, kind: Kind, schema: Schema
-) -> Decimal | None:
-    if kind != "numeric":
-        return None
-    return decimal_mark(sample_values(space, column)) or schema.decimal
+def _attribute(
+    owner: str, name: str, entities: Entities, schema: Schema, known: Known | None
+) -> pa.Array:
+    """A value for each id. Rows that give an id another value than it has are refused."""
+    feature, ids, side = f"{owner}:{name}", entities.ids, entities.side
+
+    def read(texts: pa.Array) -> pa.Array:
+        where = f"{owner.title()} column {name!r}"
+        return typed(texts, schema.feature_kinds[feature], schema.mark_of(feature), where)
+
+    values = read(entities.texts.get(name, pa.nulls(len(ids), pa.string())))
+    in_table = side.texts.get(name) if side else None
+    settled = np.zeros(len(ids), dtype=bool)  # ids whose value is not the events' to give
+    if known and name in entities.texts:
+        old_ids, table = (getattr(known.log, f"{owner}_{part}") for part in ("ids", "attributes"))
+        old = looked_up(ids, old_ids, table[name])
+        if side and in_table is not None:
+            refuse_changes(
+                owner, name, side.ids, looked_up(side.ids, old_ids, table[name]), read(in_table)
+            )
+        values = pc.coalesce(old, values)
+        if known.are_events:
+            settled = old.is_valid().to_numpy(zero_copy_only=False)
+        else:
+            values = pc.if_else(positions_in(old_ids, ids) >= 0, old, values)
+    elif side and in_table is not None:  # in training, the table overrules the events
+        settled = pc.is_in(ids, side.ids.filter(in_table.is_valid())).to_numpy(zero_copy_only=False)
+    if (given := entities.on_events.get(name)) is not None:
+        code, last = given["code"].to_numpy(), given["last"].to_numpy()
+        # A model's own training rows may disagree with its table, and must still be readable.
+        given = given.filter(~settled[code] | (last > known.log.period.end if known else False))
+        code, texts = given["code"].combine_chunks(), given["value"].combine_chunks()
+        refuse_changes(owner, name, ids.take(code), values.take(code), read(texts), may_add=False)
+    return values

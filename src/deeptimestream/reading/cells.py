@@ -30,6 +30,7 @@ NO_IDS = frozenset(
     {"", "NULL", "null", "(null)", "\\N", "nan", "NaN", "None", "<NA>", "N/A", "n/a", "undefined"}
 ).union(_SPREADSHEET_ERRORS)
 DECIMAL_PADDING = r"^(0)E-\d+$|(\.\d*[1-9])0+$|\.0+$"  # replaced by its groups
+THREE_DECIMALS = r"(\.\d{3})$"
 LABELS = {"0": 0, "false": 0, "no": 0, "n": 0, "f": 0, "1": 1, "true": 1, "yes": 1, "y": 1, "t": 1}
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|(-?\d+)\.0+")
@@ -68,6 +69,14 @@ def text(value: object) -> str | None:
     if isinstance(value, list | tuple | dict):
         return json.dumps(value, default=str, ensure_ascii=False)
     return str(value).strip() or None
+
+
+def number_text(value: object) -> str | None:
+    """`text` for a number. One that is typed, such as 1.234, cannot be taken for thousands."""
+    cell = text(value)
+    return (
+        cell if cell is None or isinstance(value, str) else re.sub(THREE_DECIMALS, r"\g<1>0", cell)
+    )
 
 
 def identifier(value: object) -> str:
@@ -148,11 +157,10 @@ def number(cell: str, decimal: Decimal | None = None) -> float | None:
             f"could be {found['comma']:g} or {found['point']:g}. "
             "Pass --decimal comma or --decimal point"
         )
-    value = found.get(decimal) if decimal else next(iter(found.values()), None)
+    value = found.get(decimal or "", next(iter(found.values()), None))
     if value is None or not math.isfinite(value):
-        mark = f" with a decimal {decimal}" if decimal and found else ""
         raise ValueError(
-            f"is not a finite number{mark}. Correct it, or train with --categorical for this column"
+            "is not a finite number. Correct it, or train with --categorical for this column"
         )
     return value
 

@@ -6,7 +6,6 @@ import pyarrow as pa
 from deeptimestream.data.log import EventLog
 from deeptimestream.errors import InputError
 from deeptimestream.reading.columns import as_text
-from deeptimestream.units import SECOND
 
 _SAMPLE_EVENTS = 500_000
 
@@ -24,16 +23,6 @@ def check_training_log(log: EventLog) -> None:
         raise InputError(
             f"--click-if {log.schema.click_if!r} holds for {'every' if log.label[0] else 'no'} "
             "row. Check it against the column's values."
-        )
-
-
-def refuse_spreadsheet_days(log: EventLog) -> None:
-    if log.schema.time_unit or not len(log):
-        return
-    if log.time.min() > 32_000 * SECOND and log.time.max() < 55_000 * SECOND:  # 1987 to 2050
-        raise InputError(
-            f"Times such as {log.time[0] / SECOND:g} could be a spreadsheet's day numbers or "
-            "seconds. Save them as dates, or train with --time-unit spreadsheet-days or s."
         )
 
 

@@ -43,6 +43,13 @@ def as_text(column: pa.Array) -> pa.Array:
     return pc.if_else(empty, None, trimmed) if empty.true_count else trimmed
 
 
+def as_number_text(column: pa.Array) -> pa.Array:
+    """`cells.number_text` for a column of any type."""
+    if not (pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)):
+        return as_text(column)
+    return pc.replace_substring_regex(as_text(column), cells.THREE_DECIMALS, r"\10")
+
+
 def as_ids(column: pa.Array) -> pa.Array:
     """`cells.identifier` for a column of any type. Plain ids never pass through Python."""
     if pa.types.is_dictionary(column.type):

@@ -1,9 +1,12 @@
 """The grammar of --click-if and --keep-if: comparisons, joined by `and` and `or`."""
 
+import copy
 import operator
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +14,7 @@ import pyarrow.compute as pc
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading import cells
-from deeptimestream.reading.columns import as_text, map_cells
+from deeptimestream.reading.columns import as_number_text, as_text, map_cells
 from deeptimestream.reading.names import key
 from deeptimestream.reading.sheet import Rows, Sheet
 from deeptimestream.reading.times import parse_time, read_times
@@ -36,24 +39,46 @@ class Comparison:
     values: tuple[str, ...]
 
     def holds(self, column: pa.Array, schema: Schema) -> pa.Array:
-        """An empty cell equals nothing, and is neither less nor more than anything."""
-        if self.sign in _ORDERS and not cells.readings(self.values[0]):
+        """An empty cell equals only '', and is neither less nor more than anything."""
+        if self._compares_times(schema):
             times = read_times(column, schema).to_numpy()
             return pa.array(_ORDERS[self.sign](times, parse_time(self.values[0], schema)))
-        results = map_cells(as_text(column), lambda cell: self._test(cell, schema), pa.bool_())
-        return results.fill_null(self.sign == "not in")
+        texts = as_number_text(column) if self.sign in _ORDERS else as_text(column)
+        results = map_cells(texts, lambda cell: self._test(cell, schema), pa.bool_())
+        return results.fill_null(self._holds_if_empty)
+
+    def holds_for(self, value: Any, schema: Schema) -> bool:
+        """`holds` for one cell."""
+        if self._compares_times(schema):
+            return _ORDERS[self.sign](*(parse_time(v, schema) for v in (value, self.values[0])))
+        cell = cells.number_text(value) if self.sign in _ORDERS else cells.text(value)
+        try:
+            return self._holds_if_empty if cell is None else self._test(cell, schema)
+        except ValueError as error:
+            raise InputError(f"{self.column}: {cells.quoted(cell)} {error}.") from None
+
+    def _compares_times(self, schema: Schema) -> bool:
+        is_the_time = key(self.column) == key(schema.columns.get("time", ""))
+        return self.sign in _ORDERS and (is_the_time or not cells.readings(self.values[0]))
 
     def _test(self, cell: str, schema: Schema) -> bool:
         if self.sign not in _ORDERS:
-            return (_plain(cell) in self._members) == (self.sign == "in")
+            placeholder = cell in cells.NO_IDS and cell in self._members
+            is_member = placeholder or _plain(cell) in self._members - cells.NO_IDS
+            return is_member == (self.sign == "in")
         if cell.lower() not in cells.MISSING and not cells.readings(cell):
             raise ValueError(f"is not a number, so {self.sign} cannot compare it. Use = or in")
         number = cells.number(cell, schema.decimal)
         return number is not None and _ORDERS[self.sign](number, self._bound)
 
+    @property
+    def _holds_if_empty(self) -> bool:
+        return self.sign == ("in" if "" in self.values else "not in")
+
     @cached_property
     def _members(self) -> set[str]:
-        return set(map(_plain, self.values))
+        """A placeholder matches only as it is spelled, since Nan and Null are names."""
+        return {value if value in cells.NO_IDS else _plain(value) for value in self.values}
 
     @cached_property
     def _bound(self) -> float:
@@ -78,7 +103,18 @@ class Condition:
             if (match["joint"] or "").lower() == "or":
                 self.alternatives.append([])
             at = match.end()
-        self.names = [each.column for group in self.alternatives for each in group]
+
+    @property
+    def names(self) -> list[str]:
+        return [each.column for group in self.alternatives for each in group]
+
+    def within(self, sheet: Sheet) -> "Condition | None":
+        """As if every comparison on a column that the sheet lacks held. None if all rows pass."""
+        rest = copy.copy(self)
+        rest.alternatives = [
+            [c for c in group if sheet.find(c.column)] for group in self.alternatives
+        ]
+        return rest if all(rest.alternatives) else None
 
     def columns(self, sheet: Sheet) -> list[str]:
         return [sheet.require(name, f"named by {self.option}") for name in self.names]
@@ -90,6 +126,14 @@ class Condition:
             return rows.read(headers[key(each.column)], lambda column: each.holds(column, schema))
 
         return reduce(pc.or_, (reduce(pc.and_, map(test, group)) for group in self.alternatives))
+
+    def holds_for(self, record: Mapping[str, Any], sheet: Sheet, schema: Schema) -> bool:
+        """`holds` for one record, whose fields are the columns of `sheet`."""
+
+        def test(each: Comparison) -> bool:
+            return each.holds_for(record[sheet.find(each.column) or ""], schema)
+
+        return any([all(list(map(test, group))) for group in self.alternatives])  # noqa: C419
 
 
 def _comparison(match: re.Match[str]) -> Comparison:

@@ -11,6 +11,7 @@ from deeptimestream.data.log import EventLog
 from deeptimestream.data.schema import Kind, Schema
 from deeptimestream.data.splits import time_cuts
 from deeptimestream.disk import keeper_for
+from deeptimestream.reading.cells import quoted
 from deeptimestream.reading.sheet import BATCH_ROWS
 from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import workspace
@@ -33,7 +34,7 @@ class Histories(BaseModel):
 class Details(BaseModel):
     resolution: str  # the largest unit of which every gap is a whole number
     ties: int  # events at the same time as an earlier row of their user
-    duplicates: int  # events that repeat an earlier row's user, item and time
+    duplicates: int  # rows that repeat an earlier row's user, item and time
     histories: Histories
 
 
@@ -44,6 +45,14 @@ class Split(BaseModel):
     test_from: datetime
 
 
+class Strays(BaseModel):
+    """Events that a wrong clock dated far outside the log's period."""
+
+    early: int
+    late: int
+    examples: list[str]
+
+
 class Description(BaseModel):
     events: int
     users: int  # with events
@@ -52,9 +61,11 @@ class Description(BaseModel):
     click_rate: float | None  # None in a log of clicks alone
     start: datetime
     end: datetime
+    strays: Strays | None
     split: Split | None
     understood: Schema
     details: Details | None  # None in the short form
+    leak: str | None = None  # how the log gives its labels away, which training would refuse
 
     def lines(self) -> list[tuple[str, str]]:
         """A heading and a line of text for each fact."""
@@ -70,22 +81,37 @@ class Description(BaseModel):
             yield "Clicks", f"{self.clicks:,} ({self.click_rate:.1%}){rule}"
         if schema.keep_if:
             yield "Left out", f"{schema.filtered_rows:,} rows that fail {schema.keep_if}"
+        if schema.repeated_rows:
+            yield (
+                "Repeats",
+                f"{schema.repeated_rows:,} more rows repeat an event, which counts once",
+            )
+        if schema.count_copies:
+            yield "Identical rows", "count as separate events, since times are whole hours or days"
         yield "Span", f"{self.start:{_MOMENT}} to {self.end:{_MOMENT}} {schema.timezone}"
+        if strays := self.strays:
+            yield "Wrong clocks", (
+                f"{strays.early + strays.late:,} stray events are dated far outside that span "
+                f"({strays.early:,} before, {strays.late:,} after), such as "
+                f"{'; '.join(strays.examples)}. They set neither the time now nor an item's age"
+            )  # fmt: skip
         if split := self.split:
             valid, test = split.valid_from, split.test_from
             yield "Split by time", f"validation from {valid:{_MOMENT}}, test from {test:{_MOMENT}}"
-        yield "Dates", schema.date_order
+        yield "Times", ", ".join(filter(None, [schema.date_order, schema.time_unit]))
         yield "Columns", ", ".join(f"{role} = {name}" for role, name in schema.columns.items())
         yield "Context", _by_kind(schema.context)
         yield "User features", _by_kind(schema.user_attributes)
         yield "Item features", _by_kind(schema.item_attributes)
         for table, names in schema.ignored.items():
             yield f"Ignored in {table}", ", ".join(names)
+        yield "Cannot train", self.leak
         if details := self.details:
             lengths = details.histories
             yield "Resolution", f"one {details.resolution}"
             yield "Ties", f"{details.ties:,} events share a time with another row of their user"
-            yield "Duplicates", f"{details.duplicates:,} repeat a user, item and time; all are kept"
+            if schema.count_copies:
+                yield "Duplicates", f"{details.duplicates:,} repeat a user, item and time"
             typical = f"mean {lengths.mean:.1f}, median {lengths.median:g}"
             yield "Clicks a user", f"{typical}, 90% up to {lengths.p90:g}, most {lengths.max:,}"
 
@@ -102,12 +128,27 @@ def describe(
         items=int(_present(log.item, len(log.item_ids)).sum()),
         clicks=clicks,
         click_rate=None if log.label is None else clicks / len(log),
-        start=_datetime(log.time.min(), log.schema),
-        end=_datetime(log.time.max(), log.schema),
+        start=_datetime(log.period.start, log.schema),
+        end=_datetime(log.period.end, log.schema),
+        strays=find_strays(log),
         split=_split(log) if split else None,
         understood=log.schema,
         details=None if short else _details(log, active, memory_limit),
     )
+
+
+def find_strays(log: EventLog) -> Strays | None:
+    rows = keeper_for(len(log)).where(log.period.is_stray, log.time)
+    if not len(rows):
+        return None
+    rows = rows[np.argsort(log.time[rows], kind="stable")]
+    early = int((log.time[rows] < log.period.floor).sum())
+    examples = [
+        f"user {quoted(log.user_ids[log.user[row]])} and item {quoted(log.item_ids[log.item[row]])} "
+        f"at {_datetime(log.time[row], log.schema):{_MOMENT}}"
+        for row in dict.fromkeys(rows[[0, -1]].tolist())
+    ]
+    return Strays(early=early, late=len(rows) - early, examples=examples)
 
 
 def _split(log: EventLog) -> Split:
@@ -133,7 +174,7 @@ def _details(log: EventLog, active: np.ndarray, memory_limit: str | None) -> Det
     return Details(
         resolution=next((name for name, size in _STEPS.items() if step % size == 0), "microsecond"),
         ties=ties,
-        duplicates=duplicates,
+        duplicates=duplicates + log.schema.repeated_rows,
         histories=Histories(mean=clicks.mean(), median=median, p90=p90, max=int(clicks.max())),
     )
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.prepared import open_prepared
+from deeptimestream.data.repeats import needs_copies_counted
 from deeptimestream.data.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
 from deeptimestream.errors import InputError
 from deeptimestream.reading.assembly import (
@@ -21,6 +23,7 @@ from deeptimestream.reading.assembly import (
     sample_values,
 )
 from deeptimestream.reading.checks import check_training_log
+from deeptimestream.reading.distinct import distinct_events
 from deeptimestream.reading.features import infer_kind, is_free_text
 from deeptimestream.reading.names import feature_name, key, known_keys
 from deeptimestream.reading.roles import Roles, refuse_hidden_label, training_roles
@@ -96,7 +99,7 @@ def read_events(
     }
 
     with workspace(Path(folder) if folder else folder_for(source), memory_limit) as space:
-        events, schema, _ = stage(space, logs, schema, is_new=True)
+        events, schema, _ = staged = stage(space, logs, schema, is_new=True)
         if not events.rows:
             cause = f"no row with --keep-if {keep_if!r}" if schema.filtered_rows else "no rows"
             raise InputError(f"{logs[0].sheet.name} has {cause}. A log needs at least one event.")
@@ -110,7 +113,9 @@ def read_events(
         ignored = {"events": list(dict.fromkeys(name for roles in logs for name in roles.ignored))}
         entities = {}
         for owner, side in sides.items():
-            entities[owner] = found = number_entities(space, events, owner, side)
+            found = number_entities(space, events, owner, side)
+            is_vetted = all(roles.sheet.allowed is not None for roles in logs)  # by a public layout
+            entities[owner] = replace(found, on_events={}) if is_vetted else found
             kinds[f"{owner}_attributes"] = used = _attribute_kinds(
                 space, owner, found, side, forced
             )
@@ -124,6 +129,8 @@ def read_events(
             )
         schema = schema.model_copy(update={**kinds, "ignored": ignored})
         log = assemble(space, events, entities["user"], entities["item"], schema)
+        counting = log.schema.model_copy(update={"count_copies": needs_copies_counted(log)})
+        log = distinct_events(space, staged, logs, replace(log, schema=counting), strict=False)
     check_training_log(log)
     return log
 

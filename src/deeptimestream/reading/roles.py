@@ -1,7 +1,7 @@
 """Which column of an event file plays which part."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -21,6 +21,7 @@ class Roles:
     features: dict[str, str]  # the header for "context:device", "item:category" and the like
     click_if: Condition | None = None
     keep_if: Condition | None = None
+    event_id: str | None = None
 
     @property
     def labelled(self) -> bool:
@@ -35,6 +36,7 @@ class Roles:
     @property
     def used(self) -> list[str]:
         filters = self.keep_if.columns(self.sheet) if self.keep_if else []
+        filters += [self.event_id] if self.event_id else []
         return [*self.columns.values(), *self.features.values(), *self.label_sources, *filters]
 
     @property
@@ -64,36 +66,47 @@ def training_roles(sheet: Sheet, asked: Schema, context: Sequence[str]) -> Roles
             raise InputError(f"--context {name} would give the label away. Leave it out.")
         if sheet.find(name) in columns.values():
             raise InputError(f"--context {name} is already the user, item or time. Leave it out.")
-    return roles
+    return _with_event_id(roles)
 
 
-def later_roles(sheet: Sheet, schema: Schema) -> Roles:
-    """Roles in a file for a trained model: the training file's names, or the usual ones."""
+def later_roles(sheet: Sheet, schema: Schema, context_required: bool = True) -> Roles:
+    """Roles in a file or a record for a trained model: the training file's names, or the usual.
+
+    A label is found even for a model of clicks alone, so that non-clicks can be refused.
+    """
     columns = {role: _trained(sheet, schema, role) or _usual(sheet, role) for role in _ALWAYS}
-    click_if, keep_if = (
-        condition if condition and any(map(sheet.find, condition.names)) else None
-        for condition in _conditions(schema)
-    )
-    if schema.labelled and not click_if:
+    click_if, keep_if = _conditions(schema)
+    features = {}
+    for feature in schema.feature_kinds:
+        owner, _, name = feature.partition(":")
+        column = sheet.recognise("category") if feature == "item:category" else sheet.find(name)
+        if owner == "context" and context_required:
+            column = sheet.require(name, "context that the model was trained with")
+        if column and column not in columns.values():
+            features[feature] = column
+
+    # A file that the server wrote has only roles and features, and has passed the conditions.
+    standard = {*columns.values(), *features.values(), None}
+    if keep_if and standard.issuperset(map(sheet.find, keep_if.names)):
+        keep_if = keep_if.within(sheet)
+    if click_if and (found := set(map(sheet.find, click_if.names))) <= standard and None in found:
+        click_if = None
+    if not (click_if or schema.no_label):
         label = _trained(sheet, schema, "label") or sheet.recognise("label")
-        if label is None:
+        if label is None and schema.labelled:
             wanted = schema.click_if or schema.columns.get("label", "label")
             raise InputError(
                 f"{sheet.name} has no label ({wanted}), and the model was trained on impressions. "
-                "Add a 0/1 column named 'label', with the non-clicks too."
+                "Add a 0/1 'label', with the non-clicks too: clicks alone would inflate every score."
             )
-        columns["label"] = label
-    features = {
-        f"context:{name}": sheet.require(name, "context that the model was trained with")
-        for name in schema.context
-    }
-    for owner, kinds in ("item", schema.item_attributes), ("user", schema.user_attributes):
-        for name in kinds:
-            is_category = (owner, name) == ("item", "category")
-            column = sheet.recognise("category") if is_category else sheet.find(name)
-            if column and column not in columns.values():
-                features[f"{owner}:{name}"] = column
-    return Roles(sheet, columns, features, click_if, keep_if)
+        if label is not None and label not in features.values():
+            columns["label"] = label
+    return _with_event_id(Roles(sheet, columns, features, click_if, keep_if))
+
+
+def _with_event_id(roles: Roles) -> Roles:
+    column = roles.sheet.find("event_id")
+    return replace(roles, event_id=column) if column in roles.ignored else roles
 
 
 def refuse_hidden_label(logs: Sequence[Roles]) -> None:

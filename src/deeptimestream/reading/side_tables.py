@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from deeptimestream.data.schema import Kind, Schema
 from deeptimestream.errors import InputError
 from deeptimestream.reading.cells import quoted
-from deeptimestream.reading.columns import as_ids, as_text
+from deeptimestream.reading.columns import as_ids, as_number_text, as_text
 from deeptimestream.reading.limits import MAX_SIDE_COLUMN_BYTES
 from deeptimestream.reading.names import feature_name, key
 from deeptimestream.reading.sheet import Sheet, listed
@@ -35,13 +35,17 @@ def read_side_table(
     if wanted is None and sheets[0].allowed is not None:
         wanted = list(sheets[0].allowed)
     parts, ignored, sizes = [], [], Counter[str]()
+    numbers = {n for n, kind in getattr(schema, f"{owner}_attributes").items() if kind == "numeric"}
     for sheet in sheets:
         id_column = _id_column(sheet, owner, schema)
         headers = _features(sheet, owner, id_column, wanted)
         used = [id_column, *headers.values()]
         ignored += [column for column in sheet.columns if column not in used]
         for rows in sheet.batches(used):
-            texts = {name: rows.read(header, as_text) for name, header in headers.items()}
+            texts = {
+                name: rows.read(header, as_number_text if name in numbers else as_text)
+                for name, header in headers.items()
+            }
             sizes.update({name: column.nbytes for name, column in texts.items()})
             if huge := [name for name in texts if sizes[name] > MAX_SIDE_COLUMN_BYTES]:
                 raise InputError(

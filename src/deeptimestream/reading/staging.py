@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading.cells import NoIdError
-from deeptimestream.reading.columns import BadCellError, as_ids, as_labels, as_text
+from deeptimestream.reading.cells import NO_IDS, NoIdError
+from deeptimestream.reading.columns import BadCellError, as_ids, as_labels, as_number_text, as_text
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.sheet import Rows
 from deeptimestream.reading.time_units import TimeUnitNeededError, is_in_doubt, settle_time_unit
@@ -48,6 +49,7 @@ def _stage(
         [("user", pa.string()), ("item", pa.string()), ("time", pa.int64())]
         + [("label", pa.int8())] * schema.labelled
         + [(name, pa.string()) for name in features]
+        + [("event_id", pa.string())] * any(roles.event_id for roles in logs)
     )
     total, sizes = 0, [0] * len(logs)
 
@@ -61,7 +63,7 @@ def _stage(
                 kept = rows.filter(roles.keep_if.holds(rows, schema)) if roles.keep_if else rows
                 sizes[file] += len(kept.batch)
                 if len(kept.batch):
-                    yield pa.record_batch(_convert(kept, roles, schema, features), schema=layout)
+                    yield pa.record_batch(_convert(kept, roles, schema, layout), schema=layout)
 
     try:
         events = space.spool("events", layout, batches())
@@ -71,7 +73,7 @@ def _stage(
     return Staged(events, schema.model_copy(update={"filtered_rows": total - events.rows}), sizes)
 
 
-def _convert(rows: Rows, roles: Roles, schema: Schema, features: Sequence[str]) -> list[pa.Array]:
+def _convert(rows: Rows, roles: Roles, schema: Schema, layout: pa.Schema) -> list[pa.Array]:
     arrays = [
         _ids(rows, roles.columns["user"]),
         _ids(rows, roles.columns["item"]),
@@ -82,8 +84,19 @@ def _convert(rows: Rows, roles: Roles, schema: Schema, features: Sequence[str]) 
     elif roles.labelled:
         arrays.append(rows.read(roles.columns["label"], as_labels))
     absent = pa.nulls(len(rows.batch), pa.string())
-    headers = map(roles.features.get, features)
-    return arrays + [rows.read(header, as_text) if header else absent for header in headers]
+    headers, kinds = roles.features | {"event_id": roles.event_id}, schema.feature_kinds
+    for name in layout.names[len(arrays) :]:
+        read = as_number_text if kinds.get(name) == "numeric" else as_text
+        read = _as_event_ids if name == "event_id" else read
+        arrays.append(rows.read(header, read) if (header := headers.get(name)) else absent)
+    return arrays
+
+
+def _as_event_ids(column: pa.Array) -> pa.Array:
+    """A row need not have one."""
+    texts = as_text(column)
+    missing = pc.or_(texts.is_null(), pc.is_in(texts, pa.array(sorted(NO_IDS))))
+    return pc.if_else(missing, None, as_ids(pc.if_else(missing, "0", texts)))
 
 
 def _ids(rows: Rows, header: str) -> pa.Array:

@@ -14,8 +14,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 
 from deeptimestream.errors import InputError
+from deeptimestream.reading.live import Delivery
 from deeptimestream.serving import messages
-from deeptimestream.serving.events import Delivery
 from deeptimestream.serving.gate import Gate, refusal
 from deeptimestream.serving.lanes import Lane
 from deeptimestream.serving.limits import Limits, RefusalError
@@ -47,7 +47,7 @@ def create_app(
         exception_handlers={InputError: _bad_input, RequestValidationError: _bad_shape},
     )
 
-    async def commit(deliveries: list[Delivery]) -> list[Receipt]:
+    async def commit(deliveries: list[Delivery]) -> list[Receipt | InputError]:
         try:
             return await asyncio.to_thread(scorer.commit, deliveries)
         except sqlite3.Error as error:
@@ -95,8 +95,10 @@ def create_app(
             delivery = scorer.reader.delivery(sent.events)
         else:
             delivery = await reading.submit(lambda: scorer.reader.delivery(sent.events))
-        receipt = (await writing.submit(delivery))._asdict()
-        for outcome in "accepted", "upgraded", "repeated":
+        if isinstance(answer := await writing.submit(delivery), InputError):
+            raise answer
+        receipt = answer._asdict()
+        for outcome in "accepted", "upgraded", "repeated", "filtered":
             taken.labels(outcome).inc(receipt[outcome])
         return _json(receipt)
 
@@ -105,7 +107,7 @@ def create_app(
         """How far the weights have learned, and how far the events reach."""
         return {
             "status": "ok",
-            "training_cutoff": _iso(scorer.model.record.learned_until),
+            "training_cutoff": _iso(scorer.model.learned_until),
             "newest_event": _iso(scorer.newest_event),
             "stored_events": scorer.stored,
             "durable": durable,

@@ -11,7 +11,7 @@ from deeptimestream.data.entities import UNKNOWN, Entities
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.model import Model
 from deeptimestream.reading import feature_table
-from deeptimestream.serving.events import Features
+from deeptimestream.reading.live import Features
 
 GUEST = 1 << 30  # the first guest's code, clear of any that events will ever give out
 

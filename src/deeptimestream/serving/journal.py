@@ -11,37 +11,63 @@ from typing import Any
 import pyarrow as pa
 
 from deeptimestream.data.schema import Schema
+from deeptimestream.data.storage import migrated_id
 from deeptimestream.errors import InputError
-from deeptimestream.serving.events import Event
+from deeptimestream.reading.conditions import Condition
+from deeptimestream.reading.live import Event
+from deeptimestream.reading.names import key
+from deeptimestream.serving.ledger import Entry
 
-FORMAT = 1
+FORMAT = 2
 DATABASE = "events.sqlite"
-_PAGE = 50_000  # events read at a time
+_PAGE = 50_000  # entries read at a time
 
-# Rows are only ever added: a late click is a row of its own, so a position marks all before it.
-_CREATE = f"""
-    BEGIN;
+# Rows are only ever added, so a position marks all that came before it.
+_MIGRATIONS = (
+    """
     CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE events (
         position INTEGER PRIMARY KEY, user TEXT NOT NULL, item TEXT NOT NULL, time INTEGER NOT NULL,
         label INTEGER NOT NULL, event_id TEXT, features TEXT NOT NULL, is_upgrade INTEGER NOT NULL);
-    CREATE UNIQUE INDEX by_id ON events (event_id, is_upgrade) WHERE event_id IS NOT NULL;
-    PRAGMA user_version = {FORMAT};
-    COMMIT;"""
+    CREATE UNIQUE INDEX by_id ON events (event_id, is_upgrade) WHERE event_id IS NOT NULL;""",
+    """
+    UPDATE events SET features = (
+        SELECT features FROM events AS first
+        WHERE first.event_id = events.event_id AND NOT first.is_upgrade) WHERE is_upgrade;
+    DROP INDEX by_id;
+    ALTER TABLE events RENAME COLUMN is_upgrade TO shown;
+    ALTER TABLE events ADD COLUMN clicked INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events ADD COLUMN other_shown INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events ADD COLUMN other_clicked INTEGER NOT NULL DEFAULT 0;
+    UPDATE events SET
+        shown = NOT shown, clicked = label, user = canonical(user), item = canonical(item),
+        event_id = canonical(event_id);
+    CREATE INDEX by_id ON events (event_id) WHERE event_id IS NOT NULL;
+    CREATE INDEX by_key ON events (time, user, item);
+    DELETE FROM facts WHERE name = 'snapshot';""",
+)
 # Batches travel as JSON. `executemany` would queue for the interpreter's lock after every row.
 _INSERT = f"""
-    INSERT INTO events ({", ".join(Event._fields)})
-    SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(Event._fields)))}
+    INSERT INTO events ({", ".join(Entry._fields)})
+    SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(Entry._fields)))}
     FROM json_each(?)"""
-_SELECT = """
-    SELECT json_group_array(
-        json_array(user, item, time, label, event_id, json(features), is_upgrade)) FROM events"""
-_WITH_IDS = f"{_SELECT} WHERE event_id IN (SELECT value FROM json_each(?))"
-_BETWEEN = f"{_SELECT} WHERE position > ? AND position <= ?"
+_ENTRY = ", ".join(f"json({name})" if name == "features" else name for name in Entry._fields)
+_SELECT = f"SELECT json_group_array(json_array({_ENTRY})) FROM ({{}} ORDER BY position)"
+_BETWEEN = _SELECT.format("SELECT * FROM events WHERE position > ? AND position <= ?")
+_RELATED = _SELECT.format("""
+    SELECT * FROM events WHERE (time, user, item) IN (
+        SELECT json_extract(value, '$[2]'), json_extract(value, '$[0]'), json_extract(value, '$[1]')
+        FROM json_each(?)
+        UNION ALL
+        SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))""")
+# Each event as its last entry left it.
 _AS_LOG = """
-    SELECT user, item, time, event_id, label OR EXISTS (
-        SELECT 1 FROM events WHERE event_id = shown.event_id AND is_upgrade = 1), features
-    FROM events AS shown WHERE NOT is_upgrade ORDER BY position"""
+    SELECT user, item, time, event_id, label, features FROM events AS own
+    WHERE NOT EXISTS (SELECT 1 FROM events WHERE event_id = own.event_id AND position > own.position)
+    AND NOT (event_id IS NULL AND EXISTS (
+        SELECT 1 FROM events WHERE (time, user, item) = (own.time, own.user, own.item)
+        AND position > own.position AND event_id IS NULL AND NOT shown))
+    ORDER BY ifnull((SELECT min(position) FROM events WHERE event_id = own.event_id), position)"""
 _LOG_COLUMNS = {
     "user_id": pa.string(),
     "item_id": pa.string(),
@@ -61,27 +87,29 @@ class Journal:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 _hold(opened.enter_context(_connect(folder / "lock")), folder)
             self._db = opened.enter_context(_connect("" if folder is None else folder / DATABASE))
-            is_new = not _format(self._db, folder)
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
-            if is_new:
-                self._db.executescript(_CREATE)
+            found = _format(self._db, folder)
+            self._db.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+            )
+            _migrate(self._db, found)
             self._adopt(schema, folder)
             self.position: int = _one(self._db, "SELECT ifnull(max(position), 0) FROM events")
             self._opened = opened.pop_all()
 
-    def append(self, events: Sequence[Event]) -> list[Event | None]:
-        """Store events in one commit. For each: what it adds, or None if it is a repeat."""
+    def related_to(self, events: Sequence[Event]) -> list[Entry]:
+        """All the entries of the keys that these events have, or that their ids have had."""
+        ids = [event.event_id for event in events if event.event_id is not None]
         with self._turn:
-            ids = [event.event_id for event in events if event.event_id is not None]
-            earlier = self._read(_WITH_IDS, _json(ids)) if ids else []
-            known = {event.event_id: event for event in sorted(earlier, key=lambda e: e.label)}
-            outcomes = [_outcome(event, known) for event in events]
-            if added := list(filter(None, outcomes)):
-                self._db.execute(_INSERT, [_json(added)])
-                self.position += len(added)
-        return outcomes
+            return self._read(_RELATED, _json([event[:3] for event in events]), _json(ids))
 
-    def after(self, position: int) -> Iterator[list[Event]]:
+    def append(self, entries: Sequence[Entry]) -> None:
+        """In one commit."""
+        if entries:
+            with self._turn:
+                self._db.execute(_INSERT, [_json(entries)])
+                self.position += len(entries)
+
+    def after(self, position: int) -> Iterator[list[Entry]]:
         for low in range(position, self.position, _PAGE):
             yield self._read(_BETWEEN, low, low + _PAGE)
 
@@ -102,8 +130,8 @@ class Journal:
         with self._turn:
             self._opened.close()
 
-    def _read(self, query: str, *parameters: object) -> list[Event]:
-        return list(map(Event._make, json.loads(_one(self._db, query, *parameters))))
+    def _read(self, query: str, *parameters: object) -> list[Entry]:
+        return list(map(Entry._make, json.loads(_one(self._db, query, *parameters))))
 
     def _adopt(self, schema: Schema, folder: Path | None) -> None:
         if self.recall("labelled") not in (None, schema.labelled):
@@ -114,6 +142,8 @@ class Journal:
             )
         self.remember("labelled", schema.labelled)
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]
+        if schema.click_if and "label" in map(key, Condition(schema.click_if, "").names):
+            names.append("label")
         self.remember("features", sorted({*names, *(self.recall("features") or ())}))
 
 
@@ -122,28 +152,32 @@ def stored_events(folder: Path) -> pa.Table:
     if not (folder / DATABASE).is_file():
         raise InputError(f"{folder} has no {DATABASE}. Give the folder that was --state.")
     with _explained(folder), _connect(folder / DATABASE) as db:
-        _format(db, folder)
-        return _as_log(db)
+        if (found := _format(db, folder)) == FORMAT:
+            return _as_log(db)
+        with _connect("") as copy:  # an older server may still be using the original
+            db.backup(copy)
+            _migrate(copy, found)
+            return _as_log(copy)
 
 
-def _outcome(event: Event, known: dict[str | None, Event]) -> Event | None:
-    if event.event_id is None:
-        return event
-    if first := known.get(event.event_id):
-        if event.label <= first.label:
-            return None
-        event = first._replace(label=1, features={}, is_upgrade=True)
-    known[event.event_id] = event
-    return event
+def _migrate(db: sqlite3.Connection, found: int) -> None:
+    if found < FORMAT:
+        db.create_function("canonical", 1, lambda id_: id_ and migrated_id(id_), deterministic=True)
+        steps = "".join(_MIGRATIONS[found:])
+        db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
 
 
 def _as_log(db: sqlite3.Connection) -> pa.Table:
     names = [name for name in _fact(db, "features") if name not in _LOG_COLUMNS]
-    layout = pa.schema(_LOG_COLUMNS | dict.fromkeys(names, pa.string()))
+    is_spelled = "label" in _fact(db, "features")  # as --click-if reads it
+    layout = pa.schema(_LOG_COLUMNS | dict.fromkeys(names + ["label"] * is_spelled, pa.string()))
     cursor, batches = db.execute(_AS_LOG), []
     while rows := cursor.fetchmany(_PAGE):
-        *columns, features = zip(*rows, strict=True)
+        *columns, labels, features = zip(*rows, strict=True)
         records = list(map(json.loads, features))
+        if is_spelled:
+            labels = tuple(r.get("label", str(n)) for r, n in zip(records, labels, strict=True))
+        columns.append(labels)
         columns += [tuple(record.get(name) for record in records) for name in names]
         batches.append(pa.record_batch(columns, schema=layout))
     table = pa.Table.from_batches(batches, layout)

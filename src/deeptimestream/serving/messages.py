@@ -74,6 +74,7 @@ class Acknowledgement(TypedDict):
     accepted: int
     upgraded: int
     repeated: int
+    filtered: int
     ignored: list[str]
 
 

@@ -10,28 +10,39 @@ import pyarrow.compute as pc
 
 from deeptimestream.arrays import Array, Growing
 from deeptimestream.counters.counter import NEVER
+from deeptimestream.data.attributes import change_error, same_value
+from deeptimestream.data.entities import UNKNOWN
 from deeptimestream.data.schema import Kind
 from deeptimestream.data.vocabulary import plain
 from deeptimestream.model import Model
-from deeptimestream.reading import feature_table
-from deeptimestream.serving.events import Event, RecordReader
+from deeptimestream.reading import cells, feature_table
+from deeptimestream.reading.live import Event, Features
+from deeptimestream.serving.ledger import Entry
 
 Claims = dict[str, tuple[int, str]]  # for each attribute: the time of an event, and its value
+Said = dict[tuple[str, str, str], object]  # by owner, id and attribute
+
+
+def _typed(kind: Kind, cell: str) -> object:
+    try:
+        return cells.READERS[kind](cell)  # type: ignore[operator]
+    except ValueError:
+        return None
 
 
 class _Descriptions:
-    """As in a file: an attribute has the log's value, or else that of the earliest event."""
+    """The attributes of the users or of the items: the log's, and those that events add."""
 
-    def __init__(self, logged: pa.Table, kinds: Mapping[str, Kind], reader: RecordReader) -> None:
+    def __init__(self, owner: str, logged: pa.Table, kinds: Mapping[str, Kind]) -> None:
         self._logged = {name: plain(logged[name]) for name in kinds}
         self._is_logged = {
             name: column.is_valid().to_numpy(zero_copy_only=False)
             for name, column in self._logged.items()
         }
-        self._size, self._kinds, self._reader = len(logged), kinds, reader
+        self._owner, self._size, self._kinds = owner, len(logged), kinds
         self.claims: dict[int, Claims] = {}  # entries are replaced, so a shallow copy stays put
 
-    def hear(self, codes: Array, events: Iterable[Event]) -> set[int]:
+    def hear(self, codes: Array, events: Iterable[Entry]) -> set[int]:
         """The codes whose attributes these events change."""
         changed = set()
         for code, event in zip(codes.tolist(), events, strict=True):
@@ -41,11 +52,27 @@ class _Descriptions:
                 claims, claim = self.claims.get(code, {}), (event.time, cell)
                 old = claims.get(name, (NEVER, ""))
                 # A stored value may have been meant for a model that typed it otherwise.
-                if claim < old and not self._reader.problem(name, cell):
+                if claim < old and _typed(self._kinds[name], cell) is not None:
                     self.claims[code] = claims | {name: claim}
                     if cell != old[1]:
                         changed.add(code)
         return changed
+
+    def check(
+        self, id_: str, code: int, features: Features, said: Said, may_add: bool, is_past: bool
+    ) -> None:
+        """Raises unless `features` agree with what is known, or `said` so far, which they join."""
+        for name in features.keys() & self._kinds.keys():
+            kind, place = self._kinds[name], (self._owner, id_, name)
+            given, known = _typed(kind, features[name]), said.get(place)
+            if 0 <= code < self._size and self._is_logged[name][code]:
+                known = given if is_past else self._logged[name][code].as_py()
+            elif name in self.claims.get(code, ()):
+                known = _typed(kind, self.claims[code][name][1])
+            elif known is None and (may_add or code == UNKNOWN):
+                known = said[place] = given
+            if given is not None and not same_value(known, given):
+                raise change_error(self._owner, id_, name, known, given)
 
     def rows(self, changed: Iterable[int]) -> tuple[Array, pa.Table]:
         codes = np.fromiter(changed, np.int32)
@@ -59,11 +86,12 @@ class _Descriptions:
 
 
 class Registry:
-    def __init__(self, model: Model, reader: RecordReader) -> None:
+    def __init__(self, model: Model) -> None:
         self.entities = copy.deepcopy(model.feed.entities)
         log, kinds = model.log, model.schema.item_attributes
-        self._users = _Descriptions(log.user_attributes, model.schema.user_attributes, reader)
-        self._items = _Descriptions(log.item_attributes, kinds, reader)
+        self._users = _Descriptions("user", log.user_attributes, model.schema.user_attributes)
+        self._items = _Descriptions("item", log.item_attributes, kinds)
+        self._period = log.period
         self._born = Growing(model.dataset.born)  # the time of each item's first event
         # With these met, no newcomer has an embedding, and none has to be looked for.
         embedded = model.vocabularies["item_id"].fields[0].values
@@ -74,12 +102,36 @@ class Registry:
     def catalogue(self, time: int) -> Array:
         return np.flatnonzero(self._born.values < time)
 
-    def meet(self, events: Sequence[Event], time: Array) -> tuple[Array, Array, int]:
+    def check_events(self, events: Sequence[Event], said: Said) -> None:
+        """Refuse a change of attribute. As in a file, the log's values stand within its period."""
+        events = [event for event in events if event.features]
+        users = self.entities.users.find([event.user for event in events]).tolist()
+        items = self.entities.items.find([event.item for event in events]).tolist()
+        for event, user, item in zip(events, users, items, strict=True):
+            is_past = event.time <= self._period.end
+            self._users.check(event.user, user, event.features, said, True, is_past)
+            self._items.check(event.item, item, event.features, said, True, is_past)
+
+    def check_request(
+        self, user: str, profile: Features, items: Sequence[tuple[str, Features]]
+    ) -> None:
+        """Refuse attributes that would not be used: those that differ from the known ones."""
+        said: Said = {}
+        self._users.check(user, self.entities.users.find([user])[0], profile, said, False, False)
+        codes = self.entities.items.find([item for item, _ in items]).tolist()
+        for (item, features), code in zip(items, codes, strict=True):
+            self._items.check(item, code, features, said, False, False)
+
+    def meet(self, events: Sequence[Entry], time: Array) -> tuple[Array, Array, int]:
         """The events' users and items, and since when counts by category are out of date."""
         user = self.entities.meet_users([event.user for event in events])
         item = self._meet_items([event.item for event in events])
         outdated = self._describe(self._users.hear(user, events), self._items.hear(item, events))
-        if len(earlier := np.flatnonzero(time < self._born.values[item])):
+        if len(
+            earlier := np.flatnonzero(
+                (self._period.floor <= time) & (time < self._born.values[item])
+            )
+        ):
             earlier = earlier[np.argsort(-time[earlier])]  # of repeated indices, the last is kept
             self._born.put(item[earlier], time[earlier])
         return user, item, outdated

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,15 +17,19 @@ from deeptimestream.data.entities import UNKNOWN
 from deeptimestream.data.feed import Feed
 from deeptimestream.errors import InputError
 from deeptimestream.model import Model, Ranked, Time
+from deeptimestream.reading import live
+from deeptimestream.reading.live import Delivery, Features, Record, RecordReader, as_id
 from deeptimestream.scoring import best_first, score_items
-from deeptimestream.serving.events import Delivery, Event, Features, Record, RecordReader, as_id
 from deeptimestream.serving.guests import GUEST, WithGuests, admit
 from deeptimestream.serving.journal import Journal
-from deeptimestream.serving.registry import Registry
+from deeptimestream.serving.ledger import Entry, Ledger
+from deeptimestream.serving.registry import Registry, Said
 from deeptimestream.serving.snapshot import Snapshots
 from deeptimestream.serving.tiers import Arrivals, Columns, Tiers
+from deeptimestream.units import MINUTE
 
 _SLICE = 1_024  # events applied at a time, while requests wait
+_ON_TIME = 10 * MINUTE  # from the server's clock: such an event is no stray, even after a long lull
 
 
 class Receipt(NamedTuple):
@@ -33,6 +37,7 @@ class Receipt(NamedTuple):
     upgraded: int  # clicks on impressions that had been accepted before
     repeated: int  # events that changed nothing
     ignored: list[str]  # fields that the model has no use for
+    filtered: int = 0  # events that fail the model's --keep-if
 
 
 class LiveScorer:
@@ -43,12 +48,12 @@ class LiveScorer:
     """
 
     def __init__(self, model: Model, state: str | PathLike[str] | None = None) -> None:
-        self.model, self.newest_event = model, model.newest_event
+        self.model, self._newest, self._newest_as_of = model, model.newest_event, 0
         self.reader = RecordReader(model.schema, model.newest_event)
-        self._registry = Registry(model, self.reader)
-        self._tiers = Tiers(model.feed, model.newest_event, self._registry.entities)
+        self._registry = Registry(model)
+        self._tiers = Tiers(model.feed, self._registry.entities)
         self._context = lru_cache(1024)(lambda pairs: model.context_bag(dict(pairs)))
-        self._adding = threading.Lock()
+        self._adding, self._applied = threading.Lock(), 0
         self._journal = Journal(None if state is None else Path(state), model.schema)
         self._snapshots: Snapshots | None = None
         try:
@@ -65,31 +70,52 @@ class LiveScorer:
         return self._journal.position
 
     @property
+    def newest_event(self) -> int:
+        """How far the feed has come. A few events that are dated far ahead do not move it."""
+        with self._tiers.lock:
+            if self._newest_as_of != self._applied:
+                self._newest = max(self._newest, self._tiers.feed_end())
+                self._newest_as_of = self._applied
+            return self._newest
+
+    @property
     def known_items(self) -> int:
         return len(self._registry.entities.items)
 
     def add(self, events: Iterable[Record]) -> Receipt:
         """Take all of these events, or none. Each has the fields of a row of the log.
 
-        They may come in any order. One with a known `event_id` counts once, but a `label` of 1
-        makes that impression a click.
+        They may come in any order, and any number of times. See `data.repeats`.
         """
-        return self.commit([self.reader.delivery(events)])[0]
+        (outcome,) = self.commit([self.reader.delivery(events)])
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
 
-    def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt]:
-        """`add` for several callers, with one write to the disk."""
+    def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt | InputError]:
+        """`add` for several callers, with one write to the disk. Each is refused on its own."""
         with self._adding:
-            outcomes = self._journal.append([e for delivery in deliveries for e in delivery.events])
-            self._apply(list(filter(None, outcomes)))
+            related = self._journal.related_to([e for each in deliveries for e in each.events])
+            ledger, said = Ledger(related, self.model.schema.count_copies), Said()
+            outcomes, entries = list[Receipt | InputError](), list[Entry]()
+            for events, filtered, ignored in deliveries:
+                try:
+                    ledger.check(events)
+                    self._registry.check_events(events, saying := said.copy())
+                except InputError as error:
+                    outcomes.append(error)
+                    continue
+                said, added = saying, [ledger.add(event) for event in events]
+                entries += chain.from_iterable(added)
+                new = sum(len(each) == 1 and each[0].shown for each in added)
+                late = sum(len(each) == 1 and each[0].clicked > each[0].shown for each in added)
+                outcomes.append(Receipt(new, late, len(events) - new - late, ignored, filtered))
+            self._journal.append(entries)
+            self._apply(entries)
             if self._snapshots is not None:
                 with self._tiers.lock:
                     self._snapshots.save_if_due(self.stored)
-        receipts, remaining = [], iter(outcomes)
-        for events, ignored in deliveries:
-            added = list(filter(None, islice(remaining, len(events))))
-            late = sum(event.is_upgrade for event in added)
-            receipts.append(Receipt(len(added) - late, late, len(events) - len(added), ignored))
-        return receipts
+        return outcomes
 
     def score(
         self,
@@ -124,7 +150,7 @@ class LiveScorer:
         time = self.reader.time(at)
         with self._tiers.lock:
             items = self._registry.catalogue(time)
-        feed, code, _ = self._view(user, [], {}, history, profile)
+        feed, code, _ = self._view(user, [], [], history, profile)
         scores = self._scores(feed, code, items, time, context)
         best = best_first(scores, top)
         return list(map(Ranked, feed.entities.item_names(items[best]), scores[best].tolist()))
@@ -158,7 +184,7 @@ class LiveScorer:
     def _scores(
         self, feed: Feed, user: int, items: Array, time: int, context: Record | None
     ) -> Array:
-        features = self.reader.only(context, self.model.schema.context, "context")
+        features = self.reader.features(context, "context", "context")
         bag = self._context(frozenset(features.items()))
         return score_items(self.model.network, feed, user, items, time, bag)
 
@@ -166,57 +192,70 @@ class LiveScorer:
         self,
         user: str | int,
         ids: list[str],
-        described: dict[str, Features],
+        described: list[tuple[str, Features]],
         history: Iterable[Record] | None,
         profile: Record | None,
     ) -> tuple[Feed, int, Array]:
         """What one request sees, and the codes of its user and of `ids` there."""
-        user = as_id(user, "user_id")
-        attributes = self.reader.only(profile, self.model.schema.user_attributes, "profile field")
-        events = [] if history is None else self.reader.history(history, user)
-        every_id = ids + [event.item for event in events]
+        user, schema = as_id(user, "user_id"), self.model.schema
+        attributes = self.reader.features(profile, "user", "profile field")
+        entries: list[Entry] = []
+        if history is not None:
+            ledger, events = Ledger((), schema.count_copies), self.reader.history(history, user)
+            ledger.check(events)
+            events.sort(key=lambda event: event.time)  # so that none is withdrawn
+            entries = [entry for event in events for entry in ledger.add(event)]
+            described = described + [(e.item, e.features) for e in entries if e.features]
+        every_id = ids + [entry.item for entry in entries]
         with self._tiers.lock:
             feed = self._tiers.feed()
             code, codes = feed.entities.users.find([user])[0], feed.entities.items.find(every_id)
+            if described or attributes:
+                self._registry.check_request(user, attributes, described)
         if history is None and not described and not attributes:
             return feed, code, codes
 
         codes, guests = admit(every_id, codes)
         if code == UNKNOWN or guests:
-            code = GUEST if code == UNKNOWN else code
-            for event in sorted(events, key=lambda event: event.time, reverse=True):
-                described[event.item] = described.get(event.item, {}) | event.features
-            items = {name: described.get(name, {}) for name in guests}
+            code, items = GUEST if code == UNKNOWN else code, {name: Features() for name in guests}
+            for name, features in described:
+                items.get(name, {}).update(features)
             feed = replace(feed, entities=WithGuests(feed.entities, self.model, attributes, items))
         if history is not None:
-            rows = Columns(np.full(len(events), code, np.int32), codes[len(ids) :], _times(events))
-            own = self._tiers.segment_of(self._arrivals(events, rows), feed.entities)
-            feed = replace(feed, for_users=[own])
+            rows = Columns(
+                np.full(len(entries), code, np.int32), codes[len(ids) :], _times(entries)
+            )
+            arrivals = self._arrivals(
+                rows, [e.clicked for e in entries], [e.shown for e in entries]
+            )
+            feed = replace(feed, for_users=[self._tiers.segment_of(arrivals, feed.entities)])
         return feed, code, codes[: len(ids)]
 
-    def _apply(self, events: Sequence[Event]) -> None:
-        for low in range(0, len(events), _SLICE):
-            part = events[low : low + _SLICE]
+    def _apply(self, entries: Sequence[Entry]) -> None:
+        for low in range(0, len(entries), _SLICE):
+            part = entries[low : low + _SLICE]
             time = _times(part)
+            counts = np.array(
+                [(e.clicked, e.shown, e.other_clicked, e.other_shown) for e in part]
+            ).T
             with self._tiers.lock:
                 user, item, outdated = self._registry.meet(part, time)
                 self._tiers.outdate(outdated)
-                self._tiers.add(self._arrivals(part, Columns(user, item, time)), int(time.min()))
-            self.newest_event = max(self.newest_event, int(time.max()))
+                self._tiers.apply(Columns(user, item, time), counts[:2], counts[2:])
+                on_time = abs(time - live.clock()) < _ON_TIME
+                self._newest = int(time.max(where=on_time, initial=self._newest))
+                self._applied += len(part)
 
-    def _arrivals(self, events: Sequence[Event], rows: Columns) -> Arrivals:
-        if not self.model.schema.labelled:
-            return Arrivals(rows, None)
-        clicked = np.array([event.label for event in events], dtype=bool)
-        shown = np.array([not event.is_upgrade for event in events], dtype=bool)
-        return Arrivals(rows.take(clicked), rows.take(shown))
+    def _arrivals(self, rows: Columns, clicked: Sequence[int], shown: Sequence[int]) -> Arrivals:
+        clicks, impressions = (rows.take(np.array(each, dtype=bool)) for each in (clicked, shown))
+        return Arrivals(clicks, impressions if self.model.schema.labelled else None)
 
     def _resume(self, state: Path) -> None:
         tiers, journal = self._tiers, self._journal
         self._snapshots = Snapshots(state / "snapshot", self.model, journal, self._registry, tiers)
         with tiers.lock:
             position = self._snapshots.restore()
-            self.newest_event = max([self.newest_event, *(tier.newest for tier in tiers.live())])
+            self._applied = position
         for events in journal.after(position):
             self._apply(events)
         with tiers.lock:
@@ -227,14 +266,16 @@ class LiveScorer:
         """Compile the kernels and index the log now, not during someone's request."""
         log = self.model.log
         user, item = log.user_ids[log.user[0]].as_py(), log.item_ids[log.item[0]].as_py()
-        event = Event(user, item, self.newest_event, 1, None, {})
-        feed, code, codes = self._view(user, [item], {}, None, None)
-        rows = Columns(np.full(1, code), codes, _times([event]))
-        own = self._tiers.segment_of(self._arrivals([event], rows), feed.entities)
+        end = self.model.newest_event
+        with self._tiers.lock:
+            self._tiers.feed_end()
+        feed, code, codes = self._view(user, [item], [], None, None)
+        rows = Columns(np.full(1, code), codes, np.array([end]))
+        own = self._tiers.segment_of(self._arrivals(rows, [1], [1]), feed.entities)
         feed = replace(feed, for_users=[*feed.for_users, own])
         for candidates in 1, 64:
-            self._scores(feed, code, codes.repeat(candidates), self.newest_event + 1, None)
+            self._scores(feed, code, codes.repeat(candidates), end + 1, None)
 
 
-def _times(events: Sequence[Event]) -> Array:
+def _times(events: Sequence[Entry]) -> Array:
     return np.array([event.time for event in events], dtype=np.int64)

@@ -6,12 +6,14 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from deeptimestream.arrays import Array, ranges
 from deeptimestream.counters.counter import NEVER
+from deeptimestream.data import period
 from deeptimestream.data.entities import Entities
 from deeptimestream.data.feed import Feed
 from deeptimestream.data.timelines import Segment, Timelines
@@ -74,13 +76,12 @@ def _counters_read_by(feed: Feed) -> list[str]:
     return ["in_order", "by_user", "by_user_and_item", *filter(optional.get, optional)]
 
 
-def _absent(rows: Columns, logged: Timelines) -> Columns:
-    """The rows whose user, item and time are not in `logged`."""
-    low, high = (logged.windows(rows.user, rows.time + step)[1] for step in (0, 1))
-    row = np.repeat(np.arange(len(low)), high - low)
-    is_absent = np.ones(len(low), dtype=bool)
-    is_absent[row[logged.item[ranges(low, high - low)] == rows.item[row]]] = False
-    return rows.take(is_absent)
+def _matches(rows: Columns, timelines: Timelines) -> tuple[Array, Array]:
+    """Pairs of a row and a position in `timelines` that has its user, item and time."""
+    low, high = (timelines.windows(rows.user, rows.time + step)[1] for step in (0, 1))
+    row, position = np.repeat(np.arange(len(low)), high - low), ranges(low, high - low)
+    same = timelines.item[position] == rows.item[row]
+    return row[same], position[same]
 
 
 @dataclass(eq=False)
@@ -94,6 +95,10 @@ class Tier:
     def __len__(self) -> int:
         return _size(self.segment)
 
+    @cached_property
+    def tail(self) -> Array:
+        return period.newest(self.segment.events.time)
+
 
 def _size(part: Arrivals | Segment) -> int:
     return len(part.clicks.time) + (0 if part.shown is None else len(part.shown.time))
@@ -102,23 +107,46 @@ def _size(part: Arrivals | Segment) -> int:
 class Tiers:
     """The model's log, then live events. Callers hold `lock`; a `Feed` stays valid without it."""
 
-    def __init__(self, logged: Feed, log_end: int, entities: Entities) -> None:
+    def __init__(self, logged: Feed, entities: Entities) -> None:
         self.lock = threading.Condition()
-        self._logged, self._log_end = logged.for_items[0], log_end
+        self._logged = logged.for_items[0]
         self._entities, self._settings = entities, logged.settings
         self._counters = _counters_read_by(logged)
-        self._tiers = [Tier(self._logged, log_end)]
+        self._tiers = [Tier(self._logged, int(self._logged.events.time.max()))]
         self._buffer: list[Arrivals] = []
         self._buffered = 0
         self._pool = ThreadPoolExecutor(3, "merge")  # so that a huge merge blocks no lesser one
 
-    def add(self, arrivals: Arrivals, oldest: int) -> None:
-        if oldest <= self._log_end:  # the model's log may hold some of them already
-            clicks, shown = arrivals
-            arrivals = Arrivals(
-                _absent(clicks, self._logged.clicks),
-                None if shown is None else _absent(shown, self._logged.events),
-            )
+    def apply(self, rows: Columns, changes: Array, others: Array) -> None:
+        """`changes` is [2, rows]: the clicks, then the impressions, that each row adds or removes.
+
+        A change is void if the model's log has more copies of the event than the feed's `others`.
+        """
+        kinds = ["clicks"] if self._logged.shown is None else ["clicks", "shown"]
+        if rows.time.min() <= self._tiers[0].newest:
+            for number, kind in enumerate(kinds):
+                logged = _matches(rows, getattr(self._logged, kind))[0]
+                changes[number] *= np.bincount(logged, minlength=len(rows.time)) <= others[number]
+        clicks, shown = (rows.take(change > 0) for change in changes)
+        self._add(Arrivals(clicks, shown if "shown" in kinds else None))
+        for kind, change in zip(kinds, changes, strict=False):
+            for row in np.flatnonzero(change < 0):
+                self._remove(kind, rows.take(np.array([row])))
+
+    def _remove(self, kind: str, row: Columns) -> None:
+        """Rebuilds the tier that holds the row. That is rare, and the tier is usually a new one."""
+        while True:
+            found = ((t, _matches(row, getattr(t.segment, kind))[1]) for t in self.live()[::-1])
+            tier, positions = next((t, at) for t, at in found if len(at))
+            if not tier.is_merging:
+                break
+            self.lock.wait()
+        own = getattr(tier.segment, kind)
+        rest = Columns(*(np.delete(c, positions[0]) for c in (own.user, own.item, own.time)))
+        parts = Arrivals(tier.segment.clicks, tier.segment.shown)._replace(**{kind: rest})  # type: ignore[arg-type]
+        self._swap([tier], self._merged([parts]), tier.outdated)
+
+    def _add(self, arrivals: Arrivals) -> None:
         if size := _size(arrivals):
             self._buffer.append(arrivals)
             self._buffered += size
@@ -136,6 +164,12 @@ class Tiers:
         self._flush()
         segments = [tier.segment for tier in self._tiers]
         return Feed(segments, segments, self._entities, self._settings)
+
+    def feed_end(self) -> int:
+        """The time of the newest event that is no stray."""
+        self._flush()
+        tail = period.newest(np.concatenate([tier.tail for tier in self._tiers]))
+        return period.feed_end(tail, sum(len(tier.segment.events) for tier in self._tiers))
 
     def live(self) -> list[Tier]:
         self._flush()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from deeptimestream.training.plan import Plan
 from deeptimestream.training.state import Position, State
 from deeptimestream.training.team import Team
 
-FORMAT = 1
+FORMAT = 2
 _PAUSE = 50  # times as long as a checkpoint took, before the next: they cost 2% of the time
 _SHORTEST_PAUSE = 2.0  # seconds
 
@@ -74,6 +75,8 @@ class Checkpoints:
         self.folder, self._team, self._resume, self._every = folder, team, resume, every
         self._own: list[Path] = []  # the stages so far
         self._due = 0.0
+        # A run keeps the format in which it began, and with it that format's data and features.
+        self.format = int(team.sum(np.array([self._stored_format() if team.leads else 0]))[0])
 
     def begin(self, stage: str, identity: Identity, state: State) -> None:
         """Bring `state` to where an earlier run left this stage, if resuming."""
@@ -92,7 +95,7 @@ class Checkpoints:
             return
         started, tensors = time.monotonic(), state.tensors()
         notes = {
-            "format": str(FORMAT),
+            "format": str(self.format),
             "identity": json.dumps(self._identity),
             "position": state.position.model_dump_json(),
             "checksum": _checksum(tensors),
@@ -104,6 +107,13 @@ class Checkpoints:
             stale.unlink()
         now = time.monotonic()
         self._due = now + max(_PAUSE * (now - started), _SHORTEST_PAUSE)
+
+    def _stored_format(self) -> int:
+        for path in checkpoints_in(self.folder) if self._resume else ():
+            # Damage is reported when the checkpoint is loaded.
+            with suppress(SafetensorError, LookupError, TypeError), safe_open(path, "pt") as file:
+                return min(int(file.metadata()["format"]), FORMAT)
+        return FORMAT
 
     def _load(self, path: Path, state: State) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
-from deeptimestream.data.dataset import Dataset, Samples
+from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.log import EventLog
 from deeptimestream.data.splits import TEST, VALID
 from deeptimestream.devices import find_device
@@ -26,10 +26,12 @@ from deeptimestream.evaluation.comparison import (
 )
 from deeptimestream.evaluation.comparison_report import comparison_report
 from deeptimestream.evaluation.interests import trace_interests
+from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.page import REPORT
 from deeptimestream.evaluation.references import references
-from deeptimestream.evaluation.staleness import frozen_at
+from deeptimestream.evaluation.staleness import FrozenTest
+from deeptimestream.outputs import locked, replacing_file
 from deeptimestream.reading import Source, read_events
 from deeptimestream.scoring import score_rows
 from deeptimestream.settings import Settings
@@ -56,12 +58,26 @@ def compare(
     `settings` are the other fields of `Settings`; seeds count up from its `seed`. Runs that `out`
     already holds are not trained again, so a comparison can be carried on, or widened.
     """
-    grid = plan_runs(bases, dynamics, seeds, settings)
-    shared, where = grid[0], find_device(device)
-    folder = ComparisonFolder(Path(out), shared)
+    grid, where = plan_runs(bases, dynamics, seeds, settings), find_device(device)
+    with locked(Path(out)):
+        return _compare(log, ComparisonFolder(Path(out), grid[0]), grid, seeds, where, progress)
+
+
+def _compare(
+    log: EventLog | Source,
+    folder: ComparisonFolder,
+    grid: list[Settings],
+    seeds: int,
+    where: torch.device,
+    progress: bool,
+) -> Comparison:
+    shared = grid[0]
     dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), shared)
+    if shared.leak_check:
+        refuse_leaks(dataset.log)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
     since = int(dataset.time[dataset.part == TEST].min()) if shared.has_test_period else None
+    frozen = None if since is None else FrozenTest.of(dataset, dataset.events(TEST), since)
     folder.claim(dataset)
 
     runs: dict[tuple[str, str], list[Run]] = {}
@@ -72,11 +88,11 @@ def compare(
                 name, done = model_name(each.base, each.dynamics), ": already done" * bool(run)
                 line = f"Run {number} of {len(grid)}, {name}, seed {each.seed}{done}"
                 bars.console.print(line, highlight=False)
-            run = run or folder.save(each, _run(dataset, each, test, since, where, bars))
+            run = run or folder.save(each, _run(dataset, each, frozen, where, bars))
             runs.setdefault((each.base, each.dynamics), []).append(run)
 
     rankers, results = references(dataset), measure_models(runs, test)
-    beside = [measure_reference(ranker, valid, test, since) for ranker in rankers]
+    beside = [measure_reference(ranker, valid, test, frozen) for ranker in rankers]
     comparison = Comparison(
         settings=shared_settings(shared),
         seeds=[each.seed for each in grid[:seeds]],
@@ -85,9 +101,10 @@ def compare(
         references=beside,
         recommendation=recommend(results, beside, labelled=dataset.label is not None),
     )
-    (folder.path / RESULTS).write_text(comparison.model_dump_json(indent=2), encoding="utf-8")
     report = comparison_report(comparison, runs, rankers[-1], dataset, test)
-    (folder.path / REPORT).write_text(report, encoding="utf-8")
+    for name, text in (RESULTS, comparison.model_dump_json(indent=2)), (REPORT, report):
+        with replacing_file(folder.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
     return comparison
 
 
@@ -116,17 +133,16 @@ def _names(given: str | Iterable[str]) -> list[str]:
 def _run(
     dataset: Dataset,
     settings: Settings,
-    test: Samples,
-    since: int | None,
+    frozen: FrozenTest | None,
     device: torch.device,
     progress: Progress,
 ) -> Run:
     model = train_on(dataset, settings, device, progress)
     assert model.test_predictions is not None
-    frozen = None
-    if since is not None:
-        scores = score_rows(model.network, dataset.feed(settings), frozen_at(test.rows, since))
-        frozen = summarise(test.rows.user, test.label, scores)
-    interests = trace_interests(model.network, dataset)
-    outcome = Outcome(record=model.record, frozen=frozen, interests=interests)
+    outcome = Outcome(record=model.record, interests=trace_interests(model.network, dataset))
+    if frozen is not None:
+        outcome.live, outcome.frozen = (
+            summarise(rows.user, label, score_rows(model.network, dataset.feed(settings), rows))
+            for rows, label in frozen
+        )
     return Run(outcome, model.test_predictions["score"].to_numpy())

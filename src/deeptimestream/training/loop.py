@@ -13,12 +13,14 @@ from rich.progress import Progress
 
 from deeptimestream.arrays import Array
 from deeptimestream.data.dataset import Samples
+from deeptimestream.data.splits import VALID
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.network import Network
 from deeptimestream.prefetch import prefetch
 from deeptimestream.record import VALID_FIGURES, Epoch, Metrics
-from deeptimestream.training.checkpoints import Identity, stops_put_off
+from deeptimestream.signals import stops_put_off
+from deeptimestream.training.checkpoints import Identity
 from deeptimestream.training.gradients import GradientPool
 from deeptimestream.training.held_out import score_samples
 from deeptimestream.training.plan import Plan, Step
@@ -174,7 +176,10 @@ class _Loop:
     def _validate(self, valid: Samples) -> Metrics:
         scores = score_samples(self.state.trainer.average, self.plan.feed, valid, self.run.team)
         _check_finite(float(scores.sum()), self.state.position.epoch)
-        return summarise(valid.rows.user, valid.label, scores)
+        dataset = self.plan.dataset
+        return summarise(
+            valid.rows.user, valid.label, scores, dataset.clicks_among(dataset.part == VALID)
+        )
 
     def _merit(self, epoch: Epoch) -> float:
         metric, sign = deciding_metric(labelled=self.plan.dataset.label is not None)

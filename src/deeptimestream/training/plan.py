@@ -61,7 +61,8 @@ class Plan:
         self.steps = min(-(-self.samples // size), len(self._starts))
 
         ends = [(time.min(), time.max()) for time in map(dataset.time.take, blocks)]
-        self.span = int(np.min(ends)), int(np.max(ends))
+        _, start, end = dataset.log.period
+        self.span = max(int(np.min(ends)), start), min(int(np.max(ends)), end)
         self._catalogue = np.flatnonzero(dataset.born <= self.span[1])
         self._popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
         # The future is most like the recent past, so under a split by time newer rows weigh more.

@@ -77,12 +77,12 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
 def _check_held_out(base: Model, dataset: Dataset) -> None:
     held_out = dataset.time[dataset.part != TRAIN]
     if dataset.settings.has_test_period:
-        has_seen = (held_out <= base.record.learned_until).any()
+        has_seen = (held_out <= base.learned_until).any()
     else:
         has_seen = base.record.held_out_from is None and (held_out <= base.newest_event).any()
     if has_seen:
         raise InputError(
-            f"--init-from has learned from events up to {format_time(base.record.learned_until)}, "
+            f"--init-from has learned from events up to {format_time(base.learned_until)}, "
             "so this log's validation and test figures would flatter it. Start from a model that "
             "was trained without --refit, or use `dts update`."
         )

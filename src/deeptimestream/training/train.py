@@ -10,7 +10,9 @@ from rich.progress import Progress
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.dataset import Dataset
 from deeptimestream.data.log import EventLog
+from deeptimestream.data.merge import with_attributes_of
 from deeptimestream.data.splits import TEST, TRAIN, VALID
+from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.model import Model, load
 from deeptimestream.nn.own import BUILT_IN, MakeField, Own
@@ -62,9 +64,14 @@ def train(
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     started = time.perf_counter()
     if base is None:
-        dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), chosen)
+        log = log if isinstance(log, EventLog) else read_events(log)
     else:
-        dataset = Dataset(base.read(log), chosen, base.vocabularies)
+        log = with_attributes_of(base.log, base.read(log, anew=True))
+    if run.checkpoints and run.checkpoints.format == 1:  # it began with repeated rows counted
+        log = log.with_repeats or log
+    if chosen.leak_check:
+        refuse_leaks(log)
+    dataset = Dataset(log, chosen, None if base is None else base.vocabularies)
     with progress_bars(progress and run.team.leads) as bars:
         seconds = time.perf_counter() - started
         model = train_on(dataset, chosen, run.team.device, bars, base, seconds, run, own)
@@ -85,6 +92,8 @@ def train_on(
     run, started = run or Run(), time.perf_counter()
     plan = Plan(dataset, settings, dataset.events(TRAIN), device.type)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
+    if dataset.label is not None:
+        dataset.check_enough(dataset.keep.take(dataset.label, plan.events), TRAIN)
     sample = plan.sample()  # builds the counters
     prepare_seconds += time.perf_counter() - started
 
@@ -101,7 +110,9 @@ def train_on(
     scores = score_samples(result.network, plan.feed, test, run.team)
     metrics = {
         "valid": next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch),
-        "test": summarise(test.rows.user, test.label, scores),
+        "test": summarise(
+            test.rows.user, test.label, scores, dataset.clicks_among(dataset.part == TEST)
+        ),
         "train": result.effort | {"prepare_seconds": prepare_seconds},
     }
     record = Record(

@@ -8,11 +8,12 @@ from rich.progress import Progress
 
 from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.dataset import Dataset
+from deeptimestream.data.dataset import Dataset, too_few
 from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import merge_with_news
+from deeptimestream.data.merge import merge_logs
 from deeptimestream.data.splits import TEST, TRAIN, split_by_last
 from deeptimestream.errors import InputError
+from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import log_loss, summarise
 from deeptimestream.model import Model, load
 from deeptimestream.network import Network
@@ -54,27 +55,34 @@ def update(
     run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
     recipe, started = _recipe(model, learning_rate), time.perf_counter()
-    given = model.read(events, items=items, users=users, overlapping=True)
-    log, news = merge_with_news(model.log, given)
+    given = model.read(events, items=items, users=users)
+    if model.settings.leak_check:
+        refuse_leaks(given)
+    merged = merge_logs(model.log, given)
+    log, metrics = merged.log, dict(model.metrics)
     network, dataset = _grow(model, log)
-    network, news = network.to(run.team.device), dataset.keep.take(news, dataset.order)
-    metrics = dict(model.metrics)
+    network, is_new = network.to(run.team.device), model.new_to_the_weights(merged, dataset)
 
     # Growing changes no score, so these are the old model's.
-    unseen = dataset.keep.where(np.logical_and, news, dataset.is_sample)
+    unseen = dataset.keep.where(np.logical_and, is_new, dataset.is_sample)
     samples, before = dataset.samples(unseen, TEST, keep=dataset.keep), None
     feed = dataset.feed(model.settings)
-    if len(samples.label):
+    if not too_few(samples.label):
         scores = score_samples(network, feed, samples, run.team)
-        metrics["test"] = before = summarise(samples.rows.user, samples.label, scores)
+        before = summarise(samples.rows.user, samples.label, scores, dataset.clicks_among(is_new))
+        metrics["test"] = before
     predictions = prediction_table(log, samples, scores) if before else model.test_predictions
-    new = int(news.sum())
-    repeated = len(given) + given.schema.repeated_rows - new
+    new = int(is_new.sum())
+    repeated = max(len(given) + given.schema.repeated_rows - new, 0)
     metrics["update"] = {"new_events": new, "repeated_events": repeated, "before": before}
 
-    unlearned = news | _held_out(model, dataset, ~news)
+    unlearned = is_new | _held_out(model, dataset, ~is_new)
     record, prepare_seconds = model.record, time.perf_counter() - started
-    del model, given  # if they came from files, this frees as much memory as the new tables take
+    del (
+        model,
+        given,
+        merged,
+    )  # if they came from files, this frees as much memory as the new tables take
     with progress_bars(progress and run.team.leads) as bars:
         network, effort = _learn(network, dataset, recipe, unlearned, new, bars, run)
     if before and len(samples.label) >= _ENOUGH_ROWS:
@@ -102,7 +110,7 @@ def _grow(model: Model, log: EventLog) -> tuple[Network, Dataset]:
 
 
 def _knowing_all(log: EventLog) -> dict[str, object]:
-    return {"learned_until": int(log.time.max()), "held_out_from": None}
+    return {"learned_until": log.period.end, "held_out_from": None, "appended": 0}
 
 
 def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
@@ -154,6 +162,6 @@ def _learn(
         *(unlearned, dataset.time, dataset.is_sample),
     )
     plan = Plan(dataset, recipe, events)
-    plan.span = int(times[0]), int(times[-1])  # feeds go stale for as long as they did in training
+    plan.span = dataset.log.period[1:]  # feeds go stale for as long as in training
     result = fit(network, plan, None, progress, pretrained=True, run=run)
     return result.network, result.effort

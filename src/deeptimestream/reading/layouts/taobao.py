@@ -1,5 +1,6 @@
 """Taobao UserBehavior. Views, purchases, carts and favourites all count as clicks."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from deeptimestream.reading.delimited import headless_sheet
@@ -7,4 +8,6 @@ from deeptimestream.reading.sheet import Sheet
 
 
 def behaviour(path: Path) -> Sheet:
-    return headless_sheet(path, ["user_id", "item_id", "category", "behavior", "timestamp"], ",")
+    """A few items change category. Each keeps its first."""
+    sheet = headless_sheet(path, ["user_id", "item_id", "category", "behavior", "timestamp"], ",")
+    return replace(sheet, allowed={"category": "categorical"})

@@ -1,0 +1,150 @@
+"""Logs that reveal their own labels, on which any model scores well and none is of use."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.arrays import Array, changes, stable_order
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.vocabulary import plain
+from deeptimestream.disk import keeper_for
+from deeptimestream.errors import InputError
+from deeptimestream.evaluation.metrics import auc
+from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, format_duration
+
+_SAMPLE = 500_000  # events, of whole users
+_ENOUGH = 30  # rows, to tell a pattern from chance
+_WINDOWS = (2 * SECOND, 10 * SECOND, MINUTE, 10 * MINUTE, HOUR, DAY)
+_NEARLY_ALL = 0.9
+_REVEALING_AUC = 0.97  # of one context column. Watch time has 0.98 against a click
+# The share of a log's clicks that repeat within a window, past which people cannot be the cause.
+# A shop's sessions have 2% within 2 seconds and 5% within 10.
+_HUMAN_REPEATS = {2 * SECOND: 0.08, 10 * SECOND: 0.15}
+_MOST_RESENT = 0.7  # of the rows. Where all repeat, it is the nature of the log
+_RESENT_FIX = (
+    "Remove the copies, or give each event an `event_id` that its copies share, so that they count "
+    "once."
+)
+
+
+class _Repeats(NamedTuple):
+    """For each event: its label, and the last earlier event of the same user and item."""
+
+    clicked: Array
+    gap: Array  # infinite if there is none
+    follows_click: Array
+
+
+def refuse_leaks(log: EventLog) -> None:
+    if cause := find_leak(log):
+        raise InputError(f"{cause} If the log is right as it is, train with --no-leak-check.")
+
+
+def find_leak(log: EventLog) -> str | None:
+    """The cause and the way out, if the log gives its labels away."""
+    every = max(len(log) // _SAMPLE, 1)
+    rows = keeper_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE]
+    if len(rows) < _ENOUGH:
+        return None
+    repeats = _repeats(log, rows)
+    if log.label is None:
+        return next(_resent_clicks(repeats), None)
+    causes = _second_rows(repeats), _resent_impressions(repeats), _revealing_context(log, rows)
+    return next((cause for found in causes for cause in found), None)
+
+
+def _repeats(log: EventLog, rows: Array) -> _Repeats:
+    rows = rows[stable_order(log.user[rows], log.item[rows], log.time[rows])]
+    clicked = np.ones(len(rows), dtype=bool) if log.label is None else log.label[rows] == 1
+    gap = np.diff(log.time[rows], prepend=0).astype(float)
+    gap[changes(log.user[rows], log.item[rows]) | (gap == 0)] = np.inf  # no row sees its own time
+    return _Repeats(clicked, gap, np.roll(clicked, 1))
+
+
+def _second_rows(repeats: _Repeats) -> Iterator[str]:
+    """Being shown again soon means a click, or hardly any click comes without that."""
+    clicked = repeats.clicked
+    for window in _WINDOWS if clicked.any() and not clicked.all() else ():
+        second = (repeats.gap <= window) & ~repeats.follows_click
+        of_clicks, of_others = second[clicked].mean(), second[~clicked].mean()
+        if (second & clicked).sum() < _ENOUGH or of_clicks < max(0.05, 1.5 * of_others):
+            continue
+        if of_clicks > _NEARLY_ALL or clicked[second].mean() > _NEARLY_ALL > clicked.mean():
+            yield (
+                f"Clicks seem to be logged as second rows: {of_clicks:.0%} of them, but only "
+                f"{of_others:.0%} of the non-clicks, follow an impression of the same user and "
+                f"item within {format_duration(window)}. That impression would give the click "
+                "away. Join each click to its impression: put the label on the impression's row, "
+                "or give both rows one `event_id`. Or keep the clicks alone, with --keep-if and "
+                "--no-label."
+            )
+
+
+def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
+    """A quick repeat has the label of the row before it, where slower ones do not."""
+    clicked, gap, follows_click = repeats
+    for window in _WINDOWS:
+        quick, slow = gap <= window, np.isfinite(gap) & (gap > window)
+        copied, uncopied = clicked[quick & follows_click], clicked[slow & follows_click]
+        # A user's taste also repeats labels, but then it does so after any gap.
+        by_taste = uncopied.mean() if len(uncopied) >= _ENOUGH / 3 else float(window > HOUR)
+        if (
+            len(copied) >= _ENOUGH
+            and 0.02 < quick.mean() < _MOST_RESENT
+            and copied.mean() > max(_NEARLY_ALL, (1 + max(by_taste, clicked.mean())) / 2)
+            and by_taste < _NEARLY_ALL
+        ):
+            yield (
+                f"Rows seem to have been resent with a later time: {quick.mean():.0%} of them "
+                f"repeat a user and item within {format_duration(window)}, nearly always with the "
+                f"same label, which the earlier row would give away. {_RESENT_FIX}"
+            )
+
+
+def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
+    """More quick repeats than people make, or many after one and the same delay."""
+    gap = repeats.gap
+    suspects = [(gap <= window, most, f"within {format_duration(window)}")
+                for window, most in _HUMAN_REPEATS.items()]  # fmt: skip
+    if len(seconds := (gap[gap <= HOUR] / SECOND).round().astype(int)):
+        delay = int(np.bincount(seconds).argmax())
+        if delay and (seconds == delay).mean() > 0.5 and (seconds % delay).any():
+            same = np.round(gap / SECOND) == delay
+            suspects.append((same, 0.05, f"exactly {format_duration(delay * SECOND)} later"))
+    for resent, most, when in suspects:
+        if resent.sum() >= _ENOUGH and most < resent.mean() < _MOST_RESENT:
+            yield (
+                f"Rows seem to have been resent with a later time: {resent.mean():.0%} of them "
+                f"repeat a user and item {when}, and the earlier row would give each away. "
+                f"{_RESENT_FIX}"
+            )
+
+
+def _revealing_context(log: EventLog, rows: Array) -> Iterator[str]:
+    assert log.label is not None
+    rows = rows[:: max(len(rows) // 50_000, 1)]
+    label = log.label[rows]
+    if min(label.sum(), len(label) - label.sum()) < _ENOUGH:
+        return
+    for name, kind in log.schema.context.items():
+        values = _bins(plain(log.context[name].take(rows)), kind == "numeric")
+        # Each value's click rate in one half of the rows ranks the other half.
+        shown, clicks = (np.bincount(values[::2], w, values.max() + 1) for w in (None, label[::2]))
+        rate = (clicks + label.mean()) / (shown + 1)
+        if (merit := auc(label[1::2], rate[values[1::2]]) or 0) > _REVEALING_AUC:
+            yield (
+                f"--context {name} gives the label away: on its own it has an AUC of {merit:.3f}. "
+                "Context must be known before the click. Leave it out."
+            )
+
+
+def _bins(column: pa.Array, numeric: bool) -> Array:
+    if numeric:
+        numbers = column.fill_null(-np.inf).to_numpy()
+        levels = np.linspace(0, 1, max(min(len(numbers) // 50, 200), 3))
+        return np.quantile(numbers, levels, method="lower").searchsorted(numbers)
+    if pa.types.is_list(column.type):
+        column = pa.array(map(str, column.to_pylist()))
+    return column.dictionary_encode(null_encoding="encode").indices.to_numpy()

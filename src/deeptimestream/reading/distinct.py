@@ -1,0 +1,100 @@
+"""From rows to distinct events: by `event_id`, and then by the rule of `data.repeats`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.arrays import Array
+from deeptimestream.data.log import EventLog
+from deeptimestream.data.merge import counted_once, without_rows
+from deeptimestream.errors import InputError
+from deeptimestream.reading.cells import quoted
+from deeptimestream.reading.roles import Roles
+from deeptimestream.reading.staging import Staged
+from deeptimestream.reading.workspace import Spool, Workspace
+
+_REPEATED_IDS = """
+    SELECT row, first FROM (
+        SELECT row, first_value(row) OVER (PARTITION BY id ORDER BY time, row) AS first
+        FROM events WHERE id IS NOT NULL)
+    WHERE row <> first"""
+_SHARED = 1 / 3  # of the rows. If more share an id across events, it names something else
+# The id of the job in the name of a part, as Spark and as Arrow write it.
+_JOB = re.compile(r"(?<=^part-\d{5}-)[0-9a-f-]{36}|^[0-9a-f]{32}(?=-\d+\.)")
+
+
+def distinct_events(
+    space: Workspace, staged: Staged, files: Sequence[Roles], log: EventLog, strict: bool
+) -> EventLog:
+    """`log`, which holds the staged rows, without those that repeat an event."""
+    rows, table, joined = log, np.repeat(_tables(files), staged.sizes), None
+    if any(roles.event_id for roles in files):
+        joined = _join_by_event_id(space, staged.events, log, strict)
+    if joined:
+        log, table = without_rows([joined[0]], ~joined[1]), table[joined[1]]
+        if all(roles.event_id for roles in files):  # what is left is distinct, whatever its file
+            table = np.zeros_like(table)
+    elif names := [roles.event_id for roles in files if roles.event_id]:
+        ignored = log.schema.ignored | {"events": [*log.schema.ignored.get("events", ()), names[0]]}
+        log = replace(log, schema=log.schema.model_copy(update={"ignored": ignored}))
+    log = counted_once([log], table if log.schema.count_copies else None)
+    return replace(log, with_repeats=rows) if len(log) < len(rows) else log
+
+
+def _tables(files: Sequence[Roles]) -> Array:
+    """A number for each file. One job's parts share one, and so do one name's partitions."""
+    numbers: dict[tuple[str, ...], int] = {}
+
+    def number(path: Path) -> int:
+        folders, job = (
+            [part for part in path.parent.parts if "=" not in part],
+            _JOB.search(path.name),
+        )
+        return numbers.setdefault((*folders, job[0] if job else path.name), len(numbers))
+
+    found = [number(Path(roles.sheet.name)) for roles in files]
+    return np.array(found, dtype=np.min_scalar_type(len(numbers)))
+
+
+def _join_by_event_id(
+    space: Workspace, events: Spool, log: EventLog, strict: bool
+) -> tuple[EventLog, Array] | None:
+    """Rows that share an id are one event: the earliest, which is a click if any of them is.
+
+    Returns the log with those labels, and a mask of the earliest rows.
+
+    Unless `strict`, None if the column turns out not to identify events, as a page view's id.
+    """
+    layout = pa.schema([("row", pa.int64()), ("first", pa.int64())])
+    found = space.query(_REPEATED_IDS, events=events.reader(id="event_id", time="time"))
+    row, first = (column.to_numpy() for column in pa.Table.from_batches(found, layout).columns)
+    reused = np.flatnonzero((log.user[row] != log.user[first]) | (log.item[row] != log.item[first]))
+    if not strict and len(reused) > _SHARED * len(log):
+        return None
+    if len(reused):
+        place = reused[row[reused].argmin()]
+        one, other = (
+            (log.user_ids[log.user[at]].as_py(), log.item_ids[log.item[at]].as_py())
+            for at in (first[place], row[place])
+        )
+        ids = pa.chunked_array(events.column("event_id"))
+        raise reused_id_error(ids[row[place]].as_py(), one, other)
+    kept = np.ones(len(log), dtype=bool)
+    kept[row] = False
+    if log.label is not None and len(row):
+        label = space.keep.copy(log.label)
+        label[first[log.label[row] == 1]] = 1
+        log = replace(log, label=label)
+    return log, kept
+
+
+def reused_id_error(event_id: str, one: tuple[str, str], other: tuple[str, str]) -> InputError:
+    uses = (f"user {quoted(user)} and item {quoted(item)}" for user, item in (one, other))
+    return InputError(
+        f"event_id {quoted(event_id)} is used for {', and again for '.join(uses)}. Give each "
+        "impression an id of its own, or leave out event_id."
+    )
