@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deeptimestream.arrays import Array
+from deeptimestream.kernels.caching import keep_on_disk
 
 Result = TypeVar("Result")
 
@@ -108,7 +109,8 @@ def summed(results: list[list[Array]]) -> list[Tensor]:
     return [torch.from_numpy(sum(shares[1:], shares[0])) for shares in zip(*results, strict=True)]
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@keep_on_disk
+@numba.njit(parallel=True, nogil=True)
 def _fan_out(callback: Any, parts: int) -> None:
     for part in numba.prange(parts):
         callback(np.int64(part))

@@ -6,11 +6,12 @@ sizes. This one keeps a block of the result in registers and reads the operands 
 
 from typing import Any
 
-import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 
+from deeptimestream.kernels.caching import keep_on_disk
 from deeptimestream.kernels.simd import (
     FLOAT,
     FLOATS,
@@ -81,8 +82,6 @@ def _block(_: Any, arguments: Any, column: Any, vectors: Any) -> Any:
     return types.void(arguments, types.int64, types.int64), generate
 
 
-# Compiled once and linked by name, so that its callers do not each compile it again.
-@numba.cfunc(types.void(*[types.int64] * _ARGUMENTS), cache=True, error_model="numpy")
 def _multiply(out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k, n):  # type: ignore[no-untyped-def]
     arguments = out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k, n
     column, left = 0, (n + LANES - 1) // LANES
@@ -92,7 +91,11 @@ def _multiply(out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k
         column, left = column + vectors * LANES, left - vectors
 
 
-binding.add_symbol(_SYMBOL, _multiply.address)
+# Compiled once and linked by name, so that its callers do not each compile it again.
+_SIGNATURE = (types.int64,) * _ARGUMENTS, types.void
+_compiled = keep_on_disk(CFunc(_multiply, _SIGNATURE, locals={}, options={"error_model": "numpy"}))
+_compiled.compile()
+binding.add_symbol(_SYMBOL, _compiled.address)
 
 
 @intrinsic

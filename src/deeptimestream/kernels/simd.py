@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from deeptimestream.kernels.caching import keep_on_disk
+
 LANES = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
@@ -27,7 +29,7 @@ Lanes = Any  # a vector, inside a kernel
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, keep the result on disk, and run without the interpreter's lock."""
-    return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    return keep_on_disk(numba.njit(function, nogil=True, error_model="numpy"))
 
 
 def inline(function: Callable[..., Any]) -> Any:
