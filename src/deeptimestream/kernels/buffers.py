@@ -5,6 +5,8 @@ in again as it does computing. So they are kept here, and reused when their last
 """
 
 import math
+import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -20,6 +22,10 @@ _MOST_IDLE = 1 << 27
 _idle: defaultdict[int, list[Array]] = defaultdict(list)
 _idle_floats = 0
 _lock = threading.RLock()  # a collection of garbage may release a block at any moment
+if sys.platform != "win32":  # a child must not inherit the lock from a thread that it lacks
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def floats(*shape: int) -> Array:

@@ -1,9 +1,11 @@
 """When the kernels are used, and how their work is shared among PyTorch's threads."""
 
 import ctypes
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
 from deeptimestream.arrays import Array
@@ -20,6 +23,7 @@ Result = TypeVar("Result")
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _WORTH_A_THREAD = 4_000_000  # multiply-adds
+_SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 _plain = ContextVar("plain", default=False)
 _pool = threading.Lock()
 _own = threading.local()
@@ -114,3 +118,27 @@ def summed(results: list[list[Array]]) -> list[Tensor]:
 def _fan_out(callback: Any, parts: int) -> None:
     for part in numba.prange(parts):
         callback(np.int64(part))
+
+
+def _before_fork() -> None:
+    global_compiler_lock.acquire()  # a child could never finish another thread's compilation
+    # GNU OpenMP would wait in the child for threads that are not there. Parked, it starts afresh.
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_SOFT_PAUSE)
+
+
+def _in_child() -> None:
+    """One thread, as in PyTorch's own workers. Numba's pool would end a child that used it."""
+    global _pool
+    global_compiler_lock.release()
+    torch.set_num_threads(1)
+    _pool = threading.Lock()
+    with suppress(ValueError):  # the pool has not been started
+        numba.threading_layer()
+        _pool.acquire()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=global_compiler_lock.release, after_in_child=_in_child
+    )

@@ -1,10 +1,26 @@
 """Histories without padding: windows on one table of events."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class _cached(Generic[Value]):
+    """`functools.cached_property` without the lock of Python 3.11, which a fork can leave held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return value
 
 
 @dataclass(frozen=True)
@@ -26,19 +42,19 @@ class Windows:
         longest = int(length.max()) if len(length) else 0
         return cls(start, length, moment, longest, int(length.sum()), int(length[moment].sum()))
 
-    @cached_property
+    @_cached
     def offset(self) -> Tensor:
         """Where each window's pairs begin."""
         return self.length.cumsum(0) - self.length
 
-    @cached_property
+    @_cached
     def pairs(self) -> tuple[Tensor, Tensor]:
         """The window and the event of each pair, window by window and oldest first."""
         window = torch.repeat_interleave(self.length, output_size=self.moment_pairs)
         place = torch.arange(self.moment_pairs, device=window.device)
         return window, place + (self.start - self.offset)[window]
 
-    @cached_property
+    @_cached
     def by_candidate(self) -> "Windows":
         """The same windows, repeated so that each candidate has its own."""
         own = torch.arange(self.moment.shape[0], device=self.moment.device)
@@ -49,7 +65,7 @@ class Windows:
         )
         return type(self)(start, length, own, self.longest, pairs, pairs)
 
-    @cached_property
+    @_cached
     def packed(self) -> "Windows":
         """The same windows, on a table that has a row for each pair."""
         return replace(self, start=self.offset)
