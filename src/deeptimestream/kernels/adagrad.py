@@ -2,6 +2,7 @@
 
 import numpy as np
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from deeptimestream.arrays import Array, stable_order
 from deeptimestream.kernels.launch import array, run, split_rows
@@ -26,6 +27,7 @@ def fused_adagrad(
         _step(*table, index, own[stable_order(index[own])], gradient, rate, decay)
 
     run(work, [slice(part, part + 1) for part in range(parts)])
+    increment_version([weight, squares])  # autograd cannot see a write through NumPy
 
 
 @kernel

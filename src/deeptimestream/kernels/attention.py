@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
 from deeptimestream.kernels.buffers import floats, zeros
-from deeptimestream.kernels.launch import array, run, split_windows, summed
+from deeptimestream.kernels.launch import array, run, saved, split_windows, summed
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.simd import (
     LANES,
@@ -46,26 +46,17 @@ class FusedAttention(torch.autograd.Function):
             own = query[s], from_query[s], start[s], length[s], offset[s]
             _forward(*own, keys, from_key, *network, *_scratch(length, on_product, second), weights)
 
-        ctx.cost = on_product.size + second.size
-        run(work, split_windows(start, length, ctx.cost, apart=False))
-        ctx.arrays = (
-            query,
-            from_query,
-            keys,
-            from_key,
-            on_product,
-            second,
-            network,
-            windows,
-            weights,
-        )
-        return torch.from_numpy(weights)
+        run(work, split_windows(start, length, on_product.size + second.size, apart=False))
+        output = torch.from_numpy(weights)
+        ctx.save_for_backward(*tensors, output)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, on_product, second, network, (start, length, offset), weights = ctx.arrays
+        *inputs, on_product, second, bias, third, start, length, offset, weights = saved(ctx)
         query, from_query, keys, from_key = inputs
+        network = on_product.T.copy(), second.T.copy(), bias[None], third
         d_query, d_from_query, d_keys, d_from_key = d_inputs = [zeros(*x.shape) for x in inputs]
         d_weights = array(gradient)
 
@@ -79,7 +70,7 @@ class FusedAttention(torch.autograd.Function):
             )
             return d_network
 
-        shares = split_windows(start, length, 3 * ctx.cost, apart=True)
+        shares = split_windows(start, length, 3 * (on_product.size + second.size), apart=True)
         d_product, d_second, d_bias, d_third = summed(run(work, shares))
         d_network = d_product.T, d_second, d_bias[0], d_third
         return *map(torch.from_numpy, d_inputs), *d_network, None, None, None

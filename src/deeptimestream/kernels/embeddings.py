@@ -30,17 +30,19 @@ class FusedBags(torch.autograd.Function):
                 left += weight.shape[1]
 
         run(work, split_rows(len(out), _COST))
-        ctx.tables = list(zip(weights, tokens, strict=True))
+        ctx.save_for_backward(
+            *(t for own in zip(tables, *zip(*bags, strict=True), strict=True) for t in own)
+        )
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         d_out, left, gradients = array(gradient), 0, []
-        for weight, (offsets, rows, scale) in ctx.tables:
+        for weight, offsets, rows, scale in zip(*[iter(ctx.saved_tensors)] * 4, strict=True):
             values = floats(len(rows), weight.shape[1])
-            _spread(d_out, left, offsets, scale, values)
-            parts = torch.from_numpy(rows).long()[None], torch.from_numpy(values), weight.shape
+            _spread(d_out, left, array(offsets), array(scale), values)
+            parts = rows.long()[None], torch.from_numpy(values), weight.shape
             gradients.append(torch.ops.aten._sparse_coo_tensor_unsafe(*parts))
             left += weight.shape[1]
         return None, *gradients

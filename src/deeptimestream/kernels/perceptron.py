@@ -32,31 +32,37 @@ _NOTHING = zeros(0, 0)
 
 
 class FusedPerceptron(torch.autograd.Function):
-    """Takes the input, then each layer's weight, bias and Dice: [alpha, mean, variance] or None.
+    """Takes the input, each Dice's mean and variance, then every weight, bias and alpha in turn.
 
     Returns the output, then each Dice's input. If `adapting`, the gradient of a mean is shared out
     among the rows, as if it were the batch's own.
     """
 
     @staticmethod
-    def forward(ctx: Any, adapting: bool, x: Tensor, *parameters: Tensor | None) -> Any:
-        arrays = [_NOTHING if parameter is None else array(parameter) for parameter in parameters]
-        weights, biases, dice = arrays[0::3], arrays[1::3], arrays[2::3]
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        statistics: list[tuple[Tensor, Tensor]],
+        adapting: bool,
+        *parameters: Tensor,
+    ) -> tuple[Tensor, ...]:
+        arrays = [array(parameter) for parameter in parameters]
+        weights, biases, alphas = arrays[0::3], arrays[1::3], arrays[2::3]
+        # Copies, since the running figures move on before the backward pass.
+        dice = [np.array([a, *map(array, own)]) for a, own in zip(alphas, statistics, strict=True)]
         inputs = [array(x), *(floats(len(x), len(bias)) for bias in biases)]
         linear = [*(floats(*after.shape) for after in inputs[1:-1]), inputs[-1]]
         transposed = [np.ascontiguousarray(weight.T) for weight in weights]
 
         def work(rows: slice) -> None:
-            for i, (weight, bias) in enumerate(zip(transposed, biases, strict=True)):
+            for i, gate in enumerate([*dice, _NOTHING]):
                 outputs = linear[i][rows], inputs[i + 1][rows]
-                _forward(inputs[i][rows], weight, bias[None], dice[i], *outputs)
+                _forward(inputs[i][rows], transposed[i], biases[i][None], gate, *outputs)
 
         run(work, split_rows(len(x), sum(weight.size for weight in weights)))
-        ctx.adapting = adapting
-        ctx.layers = list(
-            zip(inputs, weights, [_NOTHING, *dice], [_NOTHING, *linear], strict=False)
-        )
         *hidden, output = map(torch.from_numpy, linear)
+        ctx.adapting, ctx.dice = adapting, dice
+        ctx.save_for_backward(x, *map(torch.from_numpy, inputs[1:-1]), *hidden, *parameters)
         ctx.mark_non_differentiable(*hidden)
         ctx.set_materialize_grads(False)
         return output, *hidden
@@ -65,19 +71,30 @@ class FusedPerceptron(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         """Each round goes back through one linear layer, and the Dice before it."""
+        tensors, depth = ctx.saved_tensors, len(ctx.dice) + 1
+        inputs, linear = tensors[:depth], tensors[depth : 2 * depth - 1]
+        layers = zip(
+            map(array, inputs),
+            map(array, tensors[2 * depth - 1 :: 3]),
+            [_NOTHING, *ctx.dice],
+            [_NOTHING, *map(array, linear)],
+            strict=True,
+        )
         d_out, share = array(gradient), _NOTHING
-        gradients: list[Tensor | None] = [None]
-        for layer in reversed(ctx.layers):
+        gradients: list[Tensor] = []
+        for layer in reversed(list(layers)):
             x, weight, dice, _linear = layer
-            d_x = floats(*x.shape) if dice.size or ctx.needs_input_grad[1] else _NOTHING
+            d_x = floats(*x.shape) if len(dice) or ctx.needs_input_grad[0] else _NOTHING
             work = partial(_backward_rows, layer, share, d_out, d_x)
             d_weight, d_bias, d_dice = summed(run(work, split_rows(len(x), 2 * weight.size)))
-            gradients[:0] = d_dice, d_weight, d_bias[0]
+            gradients[:0] = d_weight, d_bias[0]
             d_out = d_x
-            if ctx.adapting and dice.size:
-                share = d_dice.numpy()[None, MEAN] / np.float32(len(x))
-        d_input = torch.from_numpy(d_out) if ctx.needs_input_grad[1] else None
-        return None, d_input, *gradients[1:]
+            if len(dice):
+                gradients.insert(0, d_dice[ALPHA])
+                if ctx.adapting:
+                    share = d_dice.numpy()[None, MEAN] / np.float32(max(len(x), 1))
+        d_input = torch.from_numpy(d_out) if ctx.needs_input_grad[0] else None
+        return d_input, None, None, *gradients
 
 
 def _backward_rows(

@@ -9,10 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
 from deeptimestream.kernels.buffers import floats, zeros
-from deeptimestream.kernels.launch import array, run, split_windows
+from deeptimestream.kernels.launch import array, run, saved, split_windows
 from deeptimestream.kernels.simd import LANES, accumulate, inline, kernel, load, splat, store, total
 
-_UNWEIGHTED = zeros(0)
 _ONE = np.float32(1)
 _COST = 16  # of an element, in multiply-adds: these loops wait for memory
 
@@ -21,18 +20,18 @@ class FusedPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, events: Tensor, weights: Tensor | None, *windows: Tensor) -> Tensor:
         """`windows` is their start, length and offset."""
-        start, length, offset = map(array, windows)
-        values, scale = array(events), _UNWEIGHTED if weights is None else array(weights)
+        tensors = events, events.new_empty(0) if weights is None else weights, *windows
+        values, scale, start, length, offset = map(array, tensors)
         out = floats(len(start), values.shape[1])
         shares = split_windows(start, length, _COST * values.shape[1], apart=False)
         run(lambda s: _forward(values, scale, start[s], length[s], offset[s], out[s]), shares)
-        ctx.arrays = values, scale, start, length, offset
+        ctx.save_for_backward(*tensors)
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        values, scale, start, length, offset = ctx.arrays
+        values, scale, start, length, offset = saved(ctx)
         d_out, d_values, d_scale = array(gradient), zeros(*values.shape), floats(len(scale))
 
         def work(s: slice) -> None:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
 from deeptimestream.kernels.buffers import floats, zeros
-from deeptimestream.kernels.launch import array, run, split_windows, summed
+from deeptimestream.kernels.launch import array, run, saved, split_windows, summed
 from deeptimestream.kernels.matmul import multiply
 from deeptimestream.kernels.simd import (
     LANES,
@@ -35,21 +35,24 @@ class FusedRecurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, attention: Tensor | None, *tensors: Tensor) -> Tensor:
-        inputs, weight, bias, start, length, offset = map(array, tensors)
-        size, scale = weight.shape[1], zeros(0) if attention is None else array(attention)
+        tensors = tensors[0].new_empty(0) if attention is None else attention, *tensors
+        scale, inputs, weight, bias, start, length, offset = map(array, tensors)
+        size = weight.shape[1]
         every_state = attention is None or any(ctx.needs_input_grad)
         states, final = floats(int(length.sum()) * every_state, size), zeros(len(start), size)
         shared = inputs.reshape(-1, size), scale, weight.T.copy(), bias[None], start, length, offset
         shares = split_windows(start, length, 2 * weight.size, apart=False)
         run(lambda s: _forward(_longest_first(length, s), *shared, states, final), shares)
-        ctx.arrays, ctx.attends = (shared, weight, states), attention is not None
-        return torch.from_numpy(final if ctx.attends else states)
+        by_pair, ctx.attends = torch.from_numpy(states), attention is not None
+        ctx.save_for_backward(*tensors, by_pair)
+        return torch.from_numpy(final) if ctx.attends else by_pair
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        shared, weight, states = ctx.arrays
-        inputs, scale, _, bias, start, length, _ = shared
+        scale, inputs, weight, bias, start, length, offset, states = saved(ctx)
+        inputs, bias = inputs.reshape(-1, weight.shape[1]), bias[None]
+        shared = inputs, scale, weight.T.copy(), bias, start, length, offset
         d_out, d_inputs, d_scale = array(gradient), zeros(*inputs.shape), floats(len(scale))
 
         def work(s: slice) -> list[Array]:

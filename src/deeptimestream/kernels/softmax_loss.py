@@ -41,13 +41,14 @@ class FusedSoftmaxLoss(torch.autograd.Function):
             return own
 
         loss, d_noise_t = summed(run(work, split_rows(len(vector), 3 * noise.size)))
-        ctx.gradients = torch.from_numpy(d_vector), torch.from_numpy(d_positive), d_noise_t.T
+        gradients = torch.from_numpy(d_vector), torch.from_numpy(d_positive), d_noise_t.T
+        ctx.save_for_backward(*gradients, *tensors)
         return loss[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each * gradient for each in ctx.gradients)
+        return tuple(each * gradient for each in ctx.saved_tensors[:3])
 
 
 @kernel

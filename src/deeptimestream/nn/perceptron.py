@@ -1,7 +1,7 @@
 """Dense layers."""
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from deeptimestream.kernels.perceptron import EPSILON, FusedPerceptron
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if fusable(x):
-        return FusedPerceptron.apply(False, x, weight, bias, None)[0]
+        return FusedPerceptron.apply(x, [], False, weight, bias)[0]
     return nn.functional.linear(x, weight, bias)
 
 
@@ -80,9 +80,11 @@ class Perceptron(nn.Module):
 
     def _fused(self, x: Tensor, adapting: bool) -> Tensor:
         dice: list[Any] = list(self.activations)
-        gates = [*(torch.stack([each.alpha, each.mean, each.variance]) for each in dice), None]
-        layers = [(a.weight, a.bias, gate) for a, gate in zip(self.layers, gates, strict=True)]
-        output, *hidden = FusedPerceptron.apply(adapting, x, *chain.from_iterable(layers))
+        parameters: list[Tensor] = [*self.layers[0].parameters()]
+        for each, layer in zip(dice, self.layers[1:], strict=True):
+            parameters += each.alpha, layer.weight, layer.bias
+        statistics = [(each.mean, each.variance) for each in dice]
+        output, *hidden = FusedPerceptron.apply(x, statistics, adapting, *parameters)
         if adapting:
             for each, seen in zip(dice, hidden, strict=True):
                 each.observe(seen)
