@@ -15,9 +15,7 @@ from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
-import deeptimestream
-
-_PACKAGE = Path(deeptimestream.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 
 
 def keep_on_disk(compiler: Any) -> Any:

@@ -3,6 +3,11 @@
 from torch import Tensor, nn
 
 from deeptimestream.kernels.attention import FusedAttention
+from deeptimestream.kernels.checks import (
+    expect,
+    expect_history,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.nn.perceptron import linear
 from deeptimestream.nn.windows import Windows
@@ -21,6 +26,17 @@ class Attention(nn.Module):
 
     def forward(self, query: Tensor, keys: Tensor, windows: Windows) -> Tensor:
         """A weight for each pair of `windows`, which has a window for each query."""
+        first, second = ((layer.weight, layer.bias) for layer in (self.first, self.second))
+        third = self.third.weight
+        if not is_traced():
+            _, size = expect("keys", keys, (None, None), keys)
+            expect_history(windows, keys)
+            expect("query", query, (windows.start.shape[0], size), keys)
+            width = 4 * size
+            for weight, bias in (first, second):
+                width, _ = expect("weight", weight, (None, width), keys)
+                expect("bias", bias, (width,), keys)
+            expect("third", third, (1, width), keys)
         # Only the product's share of the first layer has to be worked out for every pair.
         on_query, on_key, on_difference, on_product = self.first.weight.chunk(4, dim=1)
         from_query = linear(query, on_query + on_difference, self.first.bias)

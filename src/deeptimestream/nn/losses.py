@@ -4,6 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from deeptimestream.kernels.checks import (
+    expect,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.kernels.simd import LANES
 from deeptimestream.kernels.softmax_loss import FusedSoftmaxLoss
@@ -18,6 +22,10 @@ def word2vec_loss(vector: Tensor, positive: Tensor, noise: Tensor, mask: Tensor)
 
 def sampled_softmax_loss(vector: Tensor, positive: Tensor, noise: Tensor) -> Tensor:
     """The summed cross-entropy of picking each row's positive from among the shared negatives."""
+    if not is_traced():
+        rows, size = expect("vector", vector, (None, None), vector)
+        expect("positive", positive, (rows, size), vector)
+        expect("noise", noise, (None, size), vector)
     if fusable(vector) and len(noise) % LANES == 0:
         return FusedSoftmaxLoss.apply(vector, positive, noise)
     right = (vector * positive).sum(1, keepdim=True)

@@ -1,17 +1,26 @@
 """Dense layers."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from deeptimestream.errors import InputError
+from deeptimestream.kernels.checks import (
+    expect,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.kernels.perceptron import EPSILON, FusedPerceptron
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not is_traced():
+        outputs, width = expect("weight", weight, (None, None), weight)
+        expect("bias", bias, (outputs,), weight)
+        expect("x", x, (None, width), weight)
     if fusable(x):
         return FusedPerceptron.apply(x, [], False, weight, bias)[0]
     return nn.functional.linear(x, weight, bias)
@@ -72,6 +81,20 @@ class Perceptron(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         x = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         adapting = self.adaptive and self.training
+        layers: list[Any] = [(each.weight, each.bias) for each in self.layers]
+        gates: list[Any] = [(each.alpha, each.mean, each.variance) for each in self.activations]
+        if not is_traced():
+            if len(layers) != len(gates) + 1:
+                raise InputError(
+                    f"{len(layers)} layers cannot have {len(gates)} Dice between them."
+                )
+            first = layers[0][0]
+            _, width = expect("weight", first, (None, None), first)
+            expect("x", x, (None, width), first)
+            for (weight, bias), gate in zip_longest(layers, gates, fillvalue=()):
+                width, _ = expect("weight", weight, (None, width), first)
+                for vector in (bias, *gate):
+                    expect("a bias or a Dice", vector, (width,), first)
         if fusable(x):
             return self._fused(x, adapting)
         for layer, activation in zip(self.layers, self.activations, strict=False):

@@ -5,6 +5,11 @@ from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 from torch.nn.functional import pad
 
+from deeptimestream.kernels.checks import (
+    expect,
+    expect_history,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.kernels.recurrent import FusedRecurrence
 from deeptimestream.nn.perceptron import linear
@@ -47,6 +52,15 @@ class Recurrence(nn.Module):
     def _fused(self, events: Tensor, windows: Windows, attention: Tensor | None) -> Tensor:
         inputs = linear(events, self.from_input.weight, self.from_input.bias)
         weights: tuple[Tensor, Tensor] = self.from_state.weight, self.from_state.bias
+        weight, bias = weights
+        if not is_traced():
+            _, size = expect("weight", weight, (None, None), inputs)
+            expect("weight", weight, (3 * size, size), inputs)
+            expect("bias", bias, (3 * size,), inputs)
+            expect("inputs", inputs, (None, 3 * size), inputs)
+            expect_history(windows, inputs)
+            if attention is not None:
+                expect("attention", attention, (windows.moment_pairs,), inputs)
         if not torch.is_grad_enabled():  # or the kernel keeps every state for a backward pass
             weights = weights[0].detach(), weights[1].detach()
         return FusedRecurrence.apply(attention, inputs, *weights, *windows.layout)

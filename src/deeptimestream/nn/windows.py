@@ -59,8 +59,8 @@ class Windows:
         """The same windows, repeated so that each candidate has its own."""
         own = torch.arange(self.moment.shape[0], device=self.moment.device)
         start, length, pairs = (
-            self.start[self.moment],
-            self.length[self.moment],
+            self.start.index_select(0, self.moment),
+            self.length.index_select(0, self.moment),
             self.candidate_pairs,
         )
         return type(self)(start, length, own, self.longest, pairs, pairs)

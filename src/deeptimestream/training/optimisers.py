@@ -5,7 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from deeptimestream.errors import InputError
 from deeptimestream.kernels.adagrad import EPSILON, MOST_DECAY, fused_adagrad
+from deeptimestream.kernels.checks import (
+    expect,
+    expect_rows,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.nn.embeddings import Table
 
@@ -26,7 +32,16 @@ class RowAdagrad:
             if (gradient := table.weight.grad) is not None:
                 step = fused_adagrad if fusable(table.weight) else _plain_adagrad
                 rows, values = gradient._indices()[0], gradient._values()
-                step(table.weight, table.squares, rows, values, self.rate, decay)
+                weight, squares = table.weight, table.squares
+                if not is_traced():
+                    count, size = expect("weight", weight, (None, None), weight)
+                    expect("squares", squares, (count,), weight, (weight.dtype,))
+                    expect(
+                        "values", values, (expect_rows(rows, weight), size), weight, (weight.dtype,)
+                    )
+                    if not (weight.is_contiguous() and squares.is_contiguous()):
+                        raise InputError("`weight` and `squares` must be contiguous.")
+                step(weight, squares, rows, values, self.rate, decay)
                 table.weight.grad = None
 
 

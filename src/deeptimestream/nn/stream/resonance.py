@@ -9,6 +9,12 @@ import math
 import torch
 from torch import Tensor, nn
 
+from deeptimestream.kernels.checks import (
+    TIME,
+    expect,
+    expect_history,
+    is_traced,
+)
 from deeptimestream.kernels.launch import fusable
 from deeptimestream.kernels.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
 from deeptimestream.kernels.resonance import fused_resonance
@@ -35,6 +41,14 @@ class Resonance(nn.Module):
         heart, so they learn from the guide loss instead.
         """
         events, target, windows = inputs.history.detach(), inputs.target.detach(), inputs.windows
+        event_time, time, now = timing.event_time, timing.time, timing.now
+        if not is_traced():
+            count, size = expect("events", events, (None, None), events)
+            expect_history(windows, events)
+            expect("target", target, (windows.moment.shape[0], size), events)
+            expect("event_time", event_time, (count,), events, TIME)
+            expect("time", time, windows.start.shape, events, TIME)
+            expect("now", now, windows.start.shape, events, TIME)
         if fusable(events):
             times = timing.event_time, timing.time, timing.now
             return fused_resonance(

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from deeptimestream.kernels.launch import fusable
-from deeptimestream.kernels.pooling import FusedPool
+from deeptimestream.nn.pooling import pool
+from deeptimestream.nn.windows import Windows
 
 Field = Callable[[Tensor, Tensor], Tensor]  # f(z [P, D], t []) -> dz/dt [P, D]
 
@@ -43,8 +44,8 @@ def solve(
     bulge = step * along * left
     weights = torch.stack([1 - blend, bulge * left, blend, -bulge * along], dim=2)  # [N, 1, 4]
     if fusable(table):  # the four rows around each time are a window
-        four, offset = torch.full_like(first, 4), 4 * torch.arange(len(first))
-        return FusedPool.apply(table, weights.flatten(), first, four, offset)
+        four = torch.full_like(first, 4)
+        return pool(table, Windows.of(first, four, torch.arange(len(first))), weights.flatten())
     # `embedding` is a gather whose backward pass adds in a fixed order, so runs reproduce.
     ends = embedding(first.unsqueeze(1) + torch.arange(4, device=first.device), table)
     return torch.bmm(weights, ends).squeeze(1)
