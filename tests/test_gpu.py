@@ -1,4 +1,4 @@
-"""A GPU runs the plain forms, and must agree with the CPU's kernels."""
+"""A GPU runs the reference forms, and must agree with the CPU's kernels."""
 
 import copy
 from contextlib import contextmanager

@@ -12,14 +12,14 @@ import deeptimestream
 
 PROBE = """
 from deeptimestream.helper import scaled
-from deeptimestream.kernels.simd import kernel
+from deeptimestream.ops.cpu.simd import kernel
 
 @kernel
 def probe():
     return scaled(2)
 """
 HELPER = """
-from deeptimestream.kernels.simd import inline
+from deeptimestream.ops.cpu.simd import inline
 from deeptimestream.units import SECOND
 
 @inline

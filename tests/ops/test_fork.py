@@ -12,7 +12,7 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 from tiny import logits, outputs_and_gradients, random_model, training_step, world
 
-from deeptimestream.kernels import buffers, launch
+from deeptimestream.ops.cpu import buffers, launch
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux"),

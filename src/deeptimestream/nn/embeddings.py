@@ -1,27 +1,16 @@
 """Embedding tables with sparse gradients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag
 
-from deeptimestream.errors import InputError
-from deeptimestream.kernels.checks import (
-    FLOAT,
-    expect,
-    expect_offsets,
-    expect_rows,
-    is_traced,
-)
-from deeptimestream.kernels.embeddings import FusedBags
-from deeptimestream.kernels.launch import fusable
+from deeptimestream.ops.functional import embedding_bags
 
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
-class Table(nn.Module):
+class EmbeddingTable(nn.Module):
     """`squares` is Adagrad's sum for each row. It is saved, so that training can carry on."""
 
     squares: Tensor
@@ -38,28 +27,9 @@ class Table(nn.Module):
         self.squares = self.squares[source].masked_fill(is_new, 0)
 
 
-def embed(embeddings: Sequence[Table], bags: Sequence[Sequence[Tensor]]) -> Tensor:
+def embed(tables: Sequence[EmbeddingTable], bags: Sequence[Sequence[Tensor]]) -> Tensor:
     """The weighted sum of each bag's rows, with the tables side by side.
 
     `bags` has, for each table, the offsets, rows and weights of `data.vocabulary.Bags`.
     """
-    tables = [table.weight for table in embeddings]
-    if not is_traced():
-        if len(tables) != len(bags) or not tables:
-            raise InputError(
-                f"Give bags for each of the {len(tables)} tables, not for {len(bags)}."
-            )
-        for table, (offsets, rows, weights) in zip(tables, bags, strict=True):
-            expect("table", table, (None, None), tables[0])
-            expect("weights", weights, (expect_rows(rows, table),), table, FLOAT)
-            expect_offsets(offsets, bags[0][0].numel() - 1, rows)
-            if weights.requires_grad:
-                raise InputError("A bag's `weights` get no gradient. Detach them.")
-    if fusable(tables[0]):
-        return FusedBags.apply(bags, *tables)
-    options: dict[str, Any] = {"mode": "sum", "sparse": True, "include_last_offset": True}
-    sums = [
-        embedding_bag(rows, weight, offsets, per_sample_weights=scale.to(weight.dtype), **options)
-        for weight, (offsets, rows, scale) in zip(tables, bags, strict=True)
-    ]
-    return torch.cat(sums, dim=1)
+    return embedding_bags([table.weight for table in tables], bags)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.history import JaggedHistory
 
 HEAD = (200, 80, 1)
 
@@ -15,11 +15,11 @@ class Sizes(NamedTuple):
     side: int  # the profile's and the context's
 
 
-class Lessons(NamedTuple):
+class AuxiliaryTargets(NamedTuple):
     """What auxiliary losses learn from. It is given in training only."""
 
     clicked: Tensor  # [clicks], the candidates that were clicked
-    noise: Tensor  # [negatives, item], random items
+    sampled_negatives: Tensor  # [negatives, item], random items
     continues: Tensor  # [events - 1], whether the next event is the same user's next click
 
 
@@ -27,8 +27,8 @@ class Inputs(NamedTuple):
     history: Tensor  # [events, item]
     target: Tensor  # [candidates, item]
     side: Tensor  # [candidates, side]
-    windows: Windows
-    lessons: Lessons | None = None
+    windows: JaggedHistory
+    auxiliary: AuxiliaryTargets | None = None
 
 
 class Output(NamedTuple):

@@ -1,29 +1,14 @@
 """Dense layers."""
 
 from collections.abc import Sequence
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.errors import InputError
-from deeptimestream.kernels.checks import (
-    expect,
-    is_traced,
-)
-from deeptimestream.kernels.launch import fusable
-from deeptimestream.kernels.perceptron import EPSILON, FusedPerceptron
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if not is_traced():
-        outputs, width = expect("weight", weight, (None, None), weight)
-        expect("bias", bias, (outputs,), weight)
-        expect("x", x, (None, width), weight)
-    if fusable(x):
-        return FusedPerceptron.apply(x, [], False, weight, bias)[0]
-    return nn.functional.linear(x, weight, bias)
+from deeptimestream.ops.functional import dice, perceptron
+from deeptimestream.ops.parameters import Gate
 
 
 class Dice(nn.Module):
@@ -52,14 +37,15 @@ class Dice(nn.Module):
         self.mean.lerp_(x.mean(0), self.MOMENTUM)
         self.variance.lerp_((x - self.mean).square_().mean(0), self.MOMENTUM)
 
+    @property
+    def gate(self) -> Gate:
+        return self.alpha, self.mean, self.variance
+
     def forward(self, x: Tensor, adapting: bool) -> Tensor:
-        scale, mean = (self.variance + EPSILON).rsqrt(), self.mean
+        output = dice(x, self.gate, adapting)
         if adapting:
-            batch_mean = x.mean(0)
-            mean = mean + (batch_mean - batch_mean.detach())
             self.observe(x)
-        on = torch.addcmul(-mean * scale, x, scale).sigmoid()
-        return x * torch.addcmul(self.alpha, on, 1 - self.alpha)
+        return output
 
 
 class Perceptron(nn.Module):
@@ -81,34 +67,11 @@ class Perceptron(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         x = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         adapting = self.adaptive and self.training
-        layers: list[Any] = [(each.weight, each.bias) for each in self.layers]
-        gates: list[Any] = [(each.alpha, each.mean, each.variance) for each in self.activations]
-        if not is_traced():
-            if len(layers) != len(gates) + 1:
-                raise InputError(
-                    f"{len(layers)} layers cannot have {len(gates)} Dice between them."
-                )
-            first = layers[0][0]
-            _, width = expect("weight", first, (None, None), first)
-            expect("x", x, (None, width), first)
-            for (weight, bias), gate in zip_longest(layers, gates, fillvalue=()):
-                width, _ = expect("weight", weight, (None, width), first)
-                for vector in (bias, *gate):
-                    expect("a bias or a Dice", vector, (width,), first)
-        if fusable(x):
-            return self._fused(x, adapting)
-        for layer, activation in zip(self.layers, self.activations, strict=False):
-            x = activation(layer(x), adapting)
-        return self.layers[-1](x)
-
-    def _fused(self, x: Tensor, adapting: bool) -> Tensor:
-        dice: list[Any] = list(self.activations)
-        parameters: list[Tensor] = [*self.layers[0].parameters()]
-        for each, layer in zip(dice, self.layers[1:], strict=True):
-            parameters += each.alpha, layer.weight, layer.bias
-        statistics = [(each.mean, each.variance) for each in dice]
-        output, *hidden = FusedPerceptron.apply(x, statistics, adapting, *parameters)
-        if adapting:
-            for each, seen in zip(dice, hidden, strict=True):
+        linears: list[Any] = list(self.layers)
+        activations: list[Any] = list(self.activations)
+        layers = [(each.weight, each.bias) for each in linears]
+        output, hidden = perceptron(x, layers, [each.gate for each in activations], adapting)
+        if adapting and len(x):
+            for each, seen in zip(activations, hidden, strict=True):
                 each.observe(seen)
         return output

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.inputs import HEAD, Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.inputs import HEAD, AuxiliaryTargets, Inputs, Output, Sizes
 from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.recurrent import Recurrence
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.functional import pool
+from deeptimestream.ops.history import JaggedHistory
 
 AUXILIARY_NEGATIVES = 32
 
@@ -23,24 +23,24 @@ class DIEN(nn.Module):
         self.head = Perceptron([4 * sizes.item + sizes.side, *HEAD])
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, lessons = inputs
+        history, target, side, windows, auxiliary = inputs
         interests = self.extractor.states(history, windows)
         own = windows.packed.by_candidate
         evolved = self.evolver.final(interests, own, self.attention(target, interests, own))
-        pooled = pool(history, windows).index_select(0, windows.moment)
+        pooled = pool(history, windows).index_select(0, windows.query)
         logits = self.head(evolved, pooled, target, pooled * target, side).squeeze(1)
-        if lessons is None:
+        if auxiliary is None:
             return Output(logits)
-        return Output(logits, _auxiliary_loss(interests, history, windows, lessons))
+        return Output(logits, _auxiliary_loss(interests, history, windows, auxiliary))
 
 
 def _auxiliary_loss(
-    interests: Tensor, history: Tensor, windows: Windows, lessons: Lessons
+    interests: Tensor, history: Tensor, windows: JaggedHistory, auxiliary: AuxiliaryTargets
 ) -> Tensor:
     """The interest after a click should foresee the next. Each click counts once in a batch."""
     event = windows.pairs[1]
     pair = torch.arange(len(event), device=event.device)
     one_pair = event.new_zeros(len(history)).scatter_reduce(0, event, pair, "amax")
     after = interests.index_select(0, one_pair[:-1])
-    noise = lessons.noise[:AUXILIARY_NEGATIVES]
-    return word2vec_loss(after, history[1:], noise, lessons.continues)
+    negatives = auxiliary.sampled_negatives[:AUXILIARY_NEGATIVES]
+    return word2vec_loss(after, history[1:], negatives, auxiliary.continues)

@@ -5,7 +5,7 @@ from torch import nn
 from deeptimestream.nn.attention import Attention
 from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.pooling import pool
+from deeptimestream.ops.functional import pool
 
 
 class DIN(nn.Module):

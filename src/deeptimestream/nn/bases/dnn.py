@@ -4,7 +4,7 @@ from torch import nn
 
 from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.pooling import pool
+from deeptimestream.ops.functional import pool
 
 
 class DNN(nn.Module):
@@ -14,5 +14,5 @@ class DNN(nn.Module):
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows, _ = inputs
-        interest = pool(history, windows).index_select(0, windows.moment)
+        interest = pool(history, windows).index_select(0, windows.query)
         return Output(self.head(interest, target, side).squeeze(1))

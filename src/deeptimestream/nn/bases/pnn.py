@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.pooling import pool
+from deeptimestream.ops.functional import pool
 
 
 class PNN(nn.Module):
@@ -21,7 +21,7 @@ class PNN(nn.Module):
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows, _ = inputs
-        interest = pool(history, windows).index_select(0, windows.moment)
+        interest = pool(history, windows).index_select(0, windows.query)
         flat = torch.cat([interest, target, side], dim=1)
         fields = flat.unflatten(1, (self.fields, -1))
         products = (fields @ fields.mT).flatten(1).index_select(1, self.upper)

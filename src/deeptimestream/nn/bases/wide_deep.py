@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
-from deeptimestream.nn.perceptron import Perceptron, linear
-from deeptimestream.nn.pooling import pool
+from deeptimestream.nn.perceptron import Perceptron
+from deeptimestream.ops.functional import linear, pool
 
 
 class WideDeep(nn.Module):
@@ -16,7 +16,7 @@ class WideDeep(nn.Module):
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows, _ = inputs
-        interest = pool(history, windows).index_select(0, windows.moment)
+        interest = pool(history, windows).index_select(0, windows.query)
         crossed = torch.cat([interest, target, side, interest * target], dim=1)
         wide = linear(crossed, self.wide.weight, self.wide.bias)
         return Output((wide + self.deep(interest, target, side)).squeeze(1))

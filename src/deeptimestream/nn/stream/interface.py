@@ -10,11 +10,11 @@ class Timing(NamedTuple):
 
     event_time: Tensor  # [events]
     event_run: Tensor  # [events]
-    time: Tensor  # [moments]
-    run: Tensor  # [moments]
-    now: Tensor  # [moments], to when the state decays: `time`, unless the feed has stopped
+    time: Tensor  # [queries]
+    run: Tensor  # [queries]
+    now: Tensor  # [queries], to when the state decays: `time`, unless the feed has stopped
     profile: Tensor | None = None  # [runs, profile]
-    moment_counts: Tensor | None = None  # [moments, features]
+    query_counts: Tensor | None = None  # [queries, features]
     candidate_counts: Tensor | None = None  # [candidates, features]
 
 

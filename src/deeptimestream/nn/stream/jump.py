@@ -3,44 +3,50 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.kernels.modes import MODES
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.stream.interface import Decoded, Timing
-from deeptimestream.nn.stream.resonance import Resonance
+from deeptimestream.nn.stream.match import DecayedHistoryMatch
 from deeptimestream.nn.stream.whitening import Whitening
+from deeptimestream.ops.functional import pool
+from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 
 
 class Jump(nn.Module):
     """φ reads the state as it bears on one candidate, so it shifts the target alone."""
 
-    def __init__(self, size: int, moment_counts: int = 0, candidate_counts: int = 0) -> None:
+    def __init__(
+        self,
+        size: int,
+        query_counts: int = 0,
+        candidate_counts: int = 0,
+        modes: Modes = DEFAULT_MODES,
+    ) -> None:
         super().__init__()
-        counts = moment_counts + candidate_counts
-        self.resonance = Resonance()
+        counts = query_counts + candidate_counts
+        self.match = DecayedHistoryMatch(modes)
         self.whitening = Whitening(counts) if counts else None
-        self.decoder = Perceptron([MODES + counts, 2 * size, size], adaptive=False)
+        self.decoder = Perceptron([modes.count + counts, 2 * size, size], adaptive=False)
         self.decoder.start_at_zero()  # the safe start
         self.guide = SoftmaxGuide()
 
     def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
-        match, recency = self.resonance(inputs, timing)
+        match, recency = self.match(inputs, timing)
         if self.whitening is None:
             decoded = self.decoder(match)
         else:
-            counts = all_counts(timing, inputs.windows.moment)
+            counts = all_counts(timing, inputs.windows.query)
             decoded = self.decoder(match, self.whitening(counts))
-        if inputs.lessons is None:
+        if inputs.auxiliary is None:
             return Decoded(None, decoded)
         state = pool(inputs.history, inputs.windows, recency)
         return Decoded(None, decoded, self.guide(state, inputs))
 
 
-def all_counts(timing: Timing, moment: Tensor) -> Tensor:
+def all_counts(timing: Timing, query: Tensor) -> Tensor:
     """[candidates, features]."""
-    parts = [] if timing.moment_counts is None else [timing.moment_counts.index_select(0, moment)]
+    parts = [] if timing.query_counts is None else [timing.query_counts.index_select(0, query)]
     return torch.cat(
         parts + ([] if timing.candidate_counts is None else [timing.candidate_counts]), 1
     )

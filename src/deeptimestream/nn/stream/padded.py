@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.errors import InputError
-from deeptimestream.nn.inputs import Inputs, Lessons
-from deeptimestream.nn.own import check_takes_field
+from deeptimestream.nn.custom import check_takes_field
+from deeptimestream.nn.inputs import AuxiliaryTargets, Inputs
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.solver import Field
 from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
 from deeptimestream.nn.stream.whitening import Whitening
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.units import SECOND
 
 NEGATIVES = 64  # the guide loss takes this many from the batch
@@ -123,9 +123,13 @@ class TimeStream(nn.Module):
         inputs = Inputs(events, candidates, candidates[:, :0], windows)
         if self.training:
             label = candidate[:0] if clicked is None else clicked.flatten()[candidate]
-            noise = items[torch.arange(NEGATIVES, device=items.device) * len(items) // NEGATIVES]
+            negatives = items[
+                torch.arange(NEGATIVES, device=items.device) * len(items) // NEGATIVES
+            ]
             continues = timing.event_run[1:] == timing.event_run[:-1]
-            inputs = inputs._replace(lessons=Lessons(label.nonzero()[:, 0], noise, continues))
+            inputs = inputs._replace(
+                auxiliary=AuxiliaryTargets(label.nonzero()[:, 0], negatives, continues)
+            )
         with torch.autocast(items.device.type, enabled=False):  # or concat would round its input
             enhanced, guide_loss = self.stream(inputs, timing)
 
@@ -164,7 +168,7 @@ class _TypicalLength(nn.Module):
 
 def _pack(
     history_time: Tensor, mask: Tensor, target_time: Tensor, targets: torch.Size
-) -> tuple[Tensor, Tensor, Windows, Timing]:
+) -> tuple[Tensor, Tensor, JaggedHistory, Timing]:
     """The flat places of the real events, user by user and oldest first, and of the candidates."""
     (users, slots), device = mask.shape, mask.device
     then = _microseconds("history_time", history_time.masked_fill(~mask, 0))
@@ -173,12 +177,12 @@ def _pack(
     run, place = mask.gather(1, order).nonzero(as_tuple=True)
     events = mask.sum(1)
 
-    # Every user's first moment comes first, because `FixedStep` finds run `r` at window `r`.
+    # Every user's first query comes first, because `FixedStep` finds run `r` at window `r`.
     time = _microseconds("target_time", target_time).reshape(users, -1).contiguous()
     length, times = torch.searchsorted(then.contiguous(), time).T.flatten(), time.shape[1]
     candidate = torch.arange(targets.numel(), device=device).view(users, times, -1).transpose(0, 1)
-    moment = torch.arange(times * users, device=device).repeat_interleave(candidate.shape[2])
-    windows = Windows.of((events.cumsum(0) - events).repeat(times), length, moment)
+    query = torch.arange(times * users, device=device).repeat_interleave(candidate.shape[2])
+    windows = JaggedHistory.of((events.cumsum(0) - events).repeat(times), length, query)
     timing = Timing(then[run, place], run, time.T.flatten(), user.repeat(times), time.T.flatten())
     return run * slots + order[run, place], candidate.flatten(), windows, timing
 

@@ -4,11 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
-from deeptimestream.kernels.launch import fusable
-from deeptimestream.nn.pooling import pool
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.functional import pool
+from deeptimestream.ops.history import EqualWindows
 
 Field = Callable[[Tensor, Tensor], Tensor]  # f(z [P, D], t []) -> dz/dt [P, D]
 
@@ -42,13 +40,11 @@ def solve(
     left = 1 - along
     blend = along * along * (3 - 2 * along)
     bulge = step * along * left
-    weights = torch.stack([1 - blend, bulge * left, blend, -bulge * along], dim=2)  # [N, 1, 4]
-    if fusable(table):  # the four rows around each time are a window
-        four = torch.full_like(first, 4)
-        return pool(table, Windows.of(first, four, torch.arange(len(first))), weights.flatten())
-    # `embedding` is a gather whose backward pass adds in a fixed order, so runs reproduce.
-    ends = embedding(first.unsqueeze(1) + torch.arange(4, device=first.device), table)
-    return torch.bmm(weights, ends).squeeze(1)
+    weights = torch.cat([1 - blend, bulge * left, blend, -bulge * along], dim=1)
+    # The four rows around each time are a window.
+    rows = first.shape[0]
+    four, each = torch.full_like(first, 4), torch.arange(rows, device=first.device)
+    return pool(table, EqualWindows(first, four, each, 4, 4 * rows, 4 * rows), weights.flatten())
 
 
 def _integrate(f: Field, z: Tensor, steps: int, step: float) -> Tensor:  # [P, steps + 1, 2, D]

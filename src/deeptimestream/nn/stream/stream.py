@@ -19,7 +19,7 @@ class Shape(NamedTuple):
     profile: int
     span: tuple[int, int]  # the first and last time of the training period
     max_history: int
-    counts: tuple[int, int]  # features for each moment, and for each candidate
+    counts: tuple[int, int]  # features for each query, and for each candidate
     f: Field | None = None  # in place of the paper's network
 
 

@@ -33,9 +33,9 @@ class Trajectory(nn.Module):
         self.guide = nn.Sequential(nn.Linear(size, max(size // 2, 1)), nn.PReLU())
 
     def clock(self, inputs: Inputs, timing: Timing) -> Tensor:
-        """The time of each event, then of each moment, in [0, 1]."""
+        """The time of each event, then of each query, in [0, 1]."""
         elapsed = torch.cat([timing.event_time, timing.time]) - self.span[0]
-        return (elapsed.double() / (self.span[1] - self.span[0]).clamp(min=1)).float()
+        return (elapsed.double() / (self.span[1] - self.span[0]).double().clamp(min=1)).float()
 
     def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
         initial, run = self.initial, torch.cat([timing.event_run, timing.run])
@@ -45,13 +45,15 @@ class Trajectory(nn.Module):
             initial = initial + self.encoder(timing.profile)
         decoded = self.decoder(self.dynamics(initial, run, self.clock(inputs, timing)))
         decoded = decoded * DECODER_SCALE
-        history, moments = decoded.split([inputs.history.shape[0], timing.time.shape[0]])
-        target = moments.index_select(0, inputs.windows.moment)
-        if (lessons := inputs.lessons) is None:
+        history, queries = decoded.split([inputs.history.shape[0], timing.time.shape[0]])
+        target = queries.index_select(0, inputs.windows.query)
+        if (auxiliary := inputs.auxiliary) is None:
             return Decoded(history, target)
-        parts = history[:-1], inputs.history[1:], lessons.noise[:GUIDE_NEGATIVES]
-        vector, positive, noise = map(self.guide, parts)
-        return Decoded(history, target, word2vec_loss(vector, positive, noise, lessons.continues))
+        parts = history[:-1], inputs.history[1:], auxiliary.sampled_negatives[:GUIDE_NEGATIVES]
+        vector, positive, negatives = map(self.guide, parts)
+        return Decoded(
+            history, target, word2vec_loss(vector, positive, negatives, auxiliary.continues)
+        )
 
 
 class FixedStep(Trajectory):

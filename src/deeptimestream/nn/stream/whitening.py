@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.perceptron import linear
+from deeptimestream.ops.functional import linear
 
 FLOOR = 0.01  # directions with less variance are damped, not blown up
 

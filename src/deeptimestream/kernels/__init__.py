@@ -1,1 +1,0 @@
-"""Fused CPU kernels, compiled by Numba on first use. Their plain forms are in `nn`."""

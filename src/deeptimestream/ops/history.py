@@ -1,0 +1,98 @@
+"""Histories without padding: windows on one table of events."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class _cached(Generic[Value]):
+    """`functools.cached_property` without the lock of Python 3.11, which a fork can leave held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return value
+
+
+@dataclass(frozen=True)
+class JaggedHistory:
+    """Query `q` sees `length[q]` events from `start[q]`. Candidate `c` belongs to `query[c]`.
+
+    A query is one user at one time, its window is the events that it sees, and a pair is one event
+    of one window. The plain sizes spare a GPU from reporting them to the host.
+    """
+
+    start: Tensor  # [queries]
+    length: Tensor  # [queries]
+    query: Tensor  # [candidates], ascending
+    longest: int
+    query_pairs: int
+    candidate_pairs: int
+
+    @classmethod
+    def of(cls, start: Tensor, length: Tensor, query: Tensor) -> "JaggedHistory":
+        longest = int(length.max()) if len(length) else 0
+        return cls(start, length, query, longest, int(length.sum()), int(length[query].sum()))
+
+    @_cached
+    def offset(self) -> Tensor:
+        """Where each window's pairs begin."""
+        return self.length.cumsum(0) - self.length
+
+    @_cached
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        """The window and the event of each pair, window by window and oldest first."""
+        window = torch.repeat_interleave(self.length, output_size=self.query_pairs)
+        place = torch.arange(self.query_pairs, device=window.device)
+        return window, place + (self.start - self.offset)[window]
+
+    @_cached
+    def by_candidate(self) -> "JaggedHistory":
+        """The same windows, repeated so that each candidate has its own."""
+        start, length = (column.index_select(0, self.query) for column in (self.start, self.length))
+        query, pairs = torch.arange(start.shape[0], device=start.device), self.candidate_pairs
+        return type(self)(start, length, query, self.longest, pairs, pairs)
+
+    @_cached
+    def packed(self) -> "JaggedHistory":
+        """The same windows, on a table that has a row for each pair."""
+        return replace(self, start=self.offset)
+
+    @property
+    def layout(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.start, self.length, self.offset
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[pairs, ...] to [queries, ...]."""
+        zeros = values.new_zeros(self.length.shape[0], *values.shape[1:])
+        return zeros.index_add(0, self.pairs[0], values)
+
+    def padded(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """[queries, longest, ...] rows of `table`, zero after each window's end, and their mask."""
+        place = torch.arange(self.longest, device=table.device)
+        mask = place < self.length[:, None]
+        rows = torch.where(mask, self.start[:, None] + place + 1, 0)
+        table = torch.cat([table.new_zeros(1, *table.shape[1:]), table])
+        return table.index_select(0, rows.flatten()).unflatten(0, rows.shape), mask
+
+
+class EqualWindows(JaggedHistory):
+    """Windows of one length, so that no shape depends on a tensor's values."""
+
+    @_cached
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        event = self.start[:, None] + torch.arange(self.longest, device=self.start.device)
+        window = torch.arange(event.shape[0], device=event.device)[:, None].expand_as(event)
+        return window.flatten(), event.flatten()
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values.unflatten(0, (self.length.shape[0], self.longest)).sum(1)
