@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
+from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
-from deeptimestream.ops.cpu.launch import array, run, saved, split_windows, summed
+from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
 from deeptimestream.ops.cpu.matmul import multiply
 from deeptimestream.ops.cpu.simd import (
     LANES,
@@ -43,7 +44,7 @@ def attention(
     history: JaggedHistory,
 ) -> Tensor:
     network = on_product, second, bias, third
-    return _Attention.apply(query, from_query, keys, from_key, *network, *history.layout)
+    return apply(_Attention, query, from_query, keys, from_key, *network, *history.layout)
 
 
 class _Attention(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
+from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats
 from deeptimestream.ops.cpu.launch import array, run, split_rows
 from deeptimestream.ops.cpu.simd import LANES, kernel, load, splat, store
@@ -18,7 +19,7 @@ _COST = 2000  # of a bag, in multiply-adds: it waits for memory
 
 def embedding_bags(tables: Sequence[Tensor], bags: Sequence[Sequence[Tensor]]) -> Tensor:
     columns = [(offsets, rows, weights.float()) for offsets, rows, weights in bags]
-    return _Bags.apply(columns, *tables)
+    return apply(_Bags, columns, *tables)
 
 
 class _Bags(torch.autograd.Function):

@@ -31,11 +31,6 @@ def array(tensor: Tensor) -> Array:
     return tensor.contiguous().numpy(force=True)
 
 
-def saved(ctx: Any) -> list[Array]:
-    """The tensors given to `save_for_backward`. Autograd raises if one has changed in place."""
-    return [array(tensor) for tensor in ctx.saved_tensors]
-
-
 def _parts(work: float) -> int:
     return max(min(torch.get_num_threads(), int(work // _WORTH_A_THREAD)), 1)
 

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
 from deeptimestream.ops.constants import DICE_EPSILON
+from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_rows, summed
 from deeptimestream.ops.cpu.matmul import multiply
@@ -34,7 +35,7 @@ _NOTHING = zeros(0, 0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return _Perceptron.apply(x, [], False, weight, bias)[0]
+    return apply(_Perceptron, x, [], False, weight, bias)[0]
 
 
 def perceptron(
@@ -43,7 +44,7 @@ def perceptron(
     parameters = [*layers[0]]
     for gate, layer in zip(gates, layers[1:], strict=True):
         parameters += gate[0], *layer
-    output, *hidden = _Perceptron.apply(x, [gate[1:] for gate in gates], adapting, *parameters)
+    output, *hidden = apply(_Perceptron, x, [gate[1:] for gate in gates], adapting, *parameters)
     return output, hidden
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
+from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
-from deeptimestream.ops.cpu.launch import array, run, saved, split_windows
+from deeptimestream.ops.cpu.launch import array, run, split_windows
 from deeptimestream.ops.cpu.simd import (
     LANES,
     accumulate,
@@ -26,7 +27,7 @@ _COST = 16  # of an element, in multiply-adds: these loops wait for memory
 
 
 def pool(events: Tensor, history: JaggedHistory, weights: Tensor | None) -> Tensor:
-    return _Pool.apply(events, weights, *history.layout)
+    return apply(_Pool, events, weights, *history.layout)
 
 
 class _Pool(torch.autograd.Function):

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
+from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
-from deeptimestream.ops.cpu.launch import array, run, saved, split_windows, summed
+from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
 from deeptimestream.ops.cpu.matmul import multiply
 from deeptimestream.ops.cpu.simd import (
     LANES,
@@ -32,15 +33,13 @@ _ONE = np.float32(1)
 
 
 def gru(inputs: Tensor, weight: Tensor, bias: Tensor, history: JaggedHistory) -> Tensor:
-    return _Recurrence.apply(None, inputs, weight, bias, *history.layout)
+    return apply(_Recurrence, None, inputs, weight, bias, *history.layout)
 
 
 def augru(
     inputs: Tensor, weight: Tensor, bias: Tensor, history: JaggedHistory, attention: Tensor
 ) -> Tensor:
-    if not torch.is_grad_enabled():  # or the kernel keeps every state for a backward pass
-        weight, bias = weight.detach(), bias.detach()
-    return _Recurrence.apply(attention, inputs, weight, bias, *history.layout)
+    return apply(_Recurrence, attention, inputs, weight, bias, *history.layout)
 
 
 class _Recurrence(torch.autograd.Function):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.arrays import Array
+from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_rows, summed
 from deeptimestream.ops.cpu.matmul import multiply
@@ -28,7 +29,7 @@ TILE = 24  # rows
 
 
 def sampled_softmax_loss(vector: Tensor, positive: Tensor, negatives: Tensor) -> Tensor:
-    return _SoftmaxLoss.apply(vector, positive, negatives)
+    return apply(_SoftmaxLoss, vector, positive, negatives)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
