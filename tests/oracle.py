@@ -9,8 +9,11 @@ import math
 import numpy as np
 
 from deeptimestream.data.feed import PULSE, USER_GRACE
-from deeptimestream.kernels.modes import PERIODS, RHYTHM_MEMORY, TIME_SCALES
 from deeptimestream.nn.stream.trajectory import DECODER_SCALE
+from deeptimestream.ops.modes import DEFAULT_MODES
+
+TIME_SCALES, PERIODS = DEFAULT_MODES.time_scales, DEFAULT_MODES.periods
+RHYTHM_MEMORY = DEFAULT_MODES.rhythm_memory
 
 MINUTE = 60_000_000
 DAY = 24 * 60 * MINUTE

@@ -14,11 +14,11 @@ from tiny import LIMIT, T0, World, event, logits, random_model, table, world
 import deeptimestream as dts
 from deeptimestream.counters.counter import Counter, Groups, Reading
 from deeptimestream.data.batches import Rows
-from deeptimestream.kernels.launch import plain_forms
 from deeptimestream.model_folder import Parts, write_parts
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import Table, embed
+from deeptimestream.nn.embeddings import EmbeddingTable, embed
 from deeptimestream.nn.stream.stream import DYNAMICS
+from deeptimestream.ops.dispatch import reference_forms
 from deeptimestream.scoring import score_rows
 from deeptimestream.units import DAY, HOUR, SECOND, YEAR
 
@@ -66,7 +66,7 @@ def assert_matches_oracle(model, made, rows):
     expected = list(map(Oracle(model, made).logit, rows))
     assert np.std(expected) > 0.01
     assert_same(logits(model, rows), expected)
-    with plain_forms():
+    with reference_forms():
         assert_same(logits(model, rows), expected)
 
 
@@ -145,7 +145,7 @@ def test_ids_that_float32_cannot_tell_apart_stay_distinct():
 
 
 def test_codes_above_2_to_the_24_stay_distinct():
-    codes, embeddings = np.array([2**24, 2**24 + 1], dtype=np.int32), Table(1, 1)
+    codes, embeddings = np.array([2**24, 2**24 + 1], dtype=np.int32), EmbeddingTable(1, 1)
     embeddings.weight.data = torch.empty(2**24 + 2, 1)
     embeddings.weight.data[-2:, 0] = torch.tensor([1.0, 2.0])
     found = embed([embeddings], [(torch.arange(3), torch.from_numpy(codes), torch.ones(2))])

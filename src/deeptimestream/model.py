@@ -36,7 +36,7 @@ from deeptimestream.model_folder import (
     write_parts,
 )
 from deeptimestream.network import Network
-from deeptimestream.nn.own import MakeBase, MakeField, Own
+from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.names import key
 from deeptimestream.reading.sources import paths_of
@@ -218,6 +218,6 @@ def load(
     f: MakeField | None = None,
 ) -> Model:
     """Open a model folder. No code in it is ever run: own classes are given as to `train`."""
-    parts = read_parts(Path(path), Own(base, f))
+    parts = read_parts(Path(path), CustomModules(base, f))
     parts.network.to(find_device(device))
     return Model(*parts)

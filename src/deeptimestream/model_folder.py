@@ -24,7 +24,7 @@ from deeptimestream.data.storage import (
 from deeptimestream.errors import InputError
 from deeptimestream.folders import checksums, reading, verify
 from deeptimestream.network import Network
-from deeptimestream.nn.own import BUILT_IN, Own
+from deeptimestream.nn.custom import BUILT_IN, CustomModules
 from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
 
@@ -82,7 +82,7 @@ def write_parts(parts: Parts, folder: Path) -> None:
         pq.write_table(parts.test_predictions, folder / PREDICTIONS)
 
 
-def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
+def read_parts(folder: Path, own: CustomModules = BUILT_IN) -> Parts:
     if not (folder / MARKER).is_file():
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
@@ -94,7 +94,7 @@ def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
             raise ValueError(error) from None
 
 
-def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
+def _read_parts(folder: Path, manifest: _Manifest, own: CustomModules) -> Parts:
     _check_own(folder, manifest.own, own)
     verify(folder, manifest.checksums)
     log = load_log(folder / "log", manifest.checksums)
@@ -125,7 +125,7 @@ def read_predictions(file: pa.Buffer) -> pa.Table:
         ) from error
 
 
-def _check_own(folder: Path, saved: dict[str, str], given: Own) -> None:
+def _check_own(folder: Path, saved: dict[str, str], given: CustomModules) -> None:
     if saved.keys() != given.names.keys():
         arguments = "".join(f", {role}={name}" for role, name in saved.items())
         cause = "code of your own, which a folder never holds" if saved else "no code of your own"

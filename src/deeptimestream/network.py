@@ -12,16 +12,16 @@ from deeptimestream.data.feed import count_sizes
 from deeptimestream.data.schema import Schema
 from deeptimestream.devices import to_tensor
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import Table, embed
-from deeptimestream.nn.inputs import Inputs, Lessons, Output, Sizes
+from deeptimestream.nn.custom import BUILT_IN, CustomModules, PaddedBase
+from deeptimestream.nn.embeddings import EmbeddingTable, embed
+from deeptimestream.nn.inputs import AuxiliaryTargets, Inputs, Output, Sizes
 from deeptimestream.nn.losses import SoftmaxGuide
-from deeptimestream.nn.own import BUILT_IN, Own, PaddedBase
-from deeptimestream.nn.pooling import pool
 from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.jump import all_counts
 from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
 from deeptimestream.nn.stream.whitening import Whitening
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.functional import pool
+from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.settings import Settings
 
 
@@ -32,7 +32,7 @@ class Network(nn.Module):
         schema: Schema,
         vocabularies: Vocabularies,
         span: tuple[int, int],
-        own: Own = BUILT_IN,
+        own: CustomModules = BUILT_IN,
     ) -> None:
         """`span` is the first and last time of the training period."""
         super().__init__()
@@ -40,7 +40,9 @@ class Network(nn.Module):
         self.settings, self.span, self.own = settings, span, own
         field = settings.embedding_size
         widths = {name: 2 * field if name == "profile" else field for name in vocabularies}
-        self.tables = {name: Table(len(vocabularies[name]), size) for name, size in widths.items()}
+        self.tables = {
+            name: EmbeddingTable(len(vocabularies[name]), size) for name, size in widths.items()
+        }
         self.embeddings = nn.ModuleDict(self.tables)
         item, profile = sum(widths.get(name, 0) for name in ITEM_TABLES), widths.get("profile", 0)
         sizes = Sizes(field, item, profile + widths.get("context", 0))
@@ -65,7 +67,7 @@ class Network(nn.Module):
         for module in self.modules():
             if isinstance(module, Whitening):
                 inputs, timing = self.embed(sample, None)
-                module.fit(all_counts(timing, inputs.windows.moment))
+                module.fit(all_counts(timing, inputs.windows.query))
 
     def forward(self, batch: Batch, clicked: Array | None = None) -> Output:
         """`clicked` lists the positive candidates, and turns the auxiliary losses on."""
@@ -73,7 +75,7 @@ class Network(nn.Module):
 
     def score(self, inputs: Inputs, timing: Timing) -> Output:
         enhanced, guide_loss = (inputs, 0.0) if self.stream is None else self.stream(inputs, timing)
-        if self.time_free_guide is not None and inputs.lessons is not None:
+        if self.time_free_guide is not None and inputs.auxiliary is not None:
             scale = inputs.windows.length.clamp(min=1).rsqrt()[:, None]
             guide_loss = self.time_free_guide(pool(inputs.history, inputs.windows) * scale, inputs)
         logits, base_loss = self.base(enhanced)
@@ -89,19 +91,17 @@ class Network(nn.Module):
 
         items, events, candidates = look_up(*ITEM_TABLES), len(batch.event_time), len(batch.moment)
         sizes = [events, candidates, items.shape[0] - events - candidates]
-        history, target, noise = items.split_with_sizes(sizes)
+        history, target, negatives = items.split_with_sizes(sizes)
         start, length, moment = map(tensor, (batch.start, batch.length, batch.moment))
         pairs = int(batch.length.sum()), int(batch.length[batch.moment].sum())
-        windows = Windows(start, length, moment, int(batch.length.max(initial=0)), *pairs)
+        windows = JaggedHistory(start, length, moment, int(batch.length.max(initial=0)), *pairs)
         time = tensor(batch.time)
         timing = Timing(
             tensor(batch.event_time), tensor(batch.event_run), time, tensor(batch.run), time
         )
         if batch.counts is not None:
             by_moment, by_candidate, now = map(tensor, batch.counts)
-            timing = timing._replace(
-                now=now, moment_counts=by_moment, candidate_counts=by_candidate
-            )
+            timing = timing._replace(now=now, query_counts=by_moment, candidate_counts=by_candidate)
 
         side = [target.new_empty(candidates, 0)]
         if "profile" in batch.bags:
@@ -109,10 +109,12 @@ class Network(nn.Module):
             side.append(profile.index_select(0, timing.run[moment]))
         if "context" in batch.bags:
             side.append(look_up("context"))
-        lessons = None
+        auxiliary = None
         if clicked is not None:
-            lessons = Lessons(tensor(clicked), noise, timing.event_run[1:] == timing.event_run[:-1])
-        return Inputs(history, target, torch.cat(side, dim=1), windows, lessons), timing
+            auxiliary = AuxiliaryTargets(
+                tensor(clicked), negatives, timing.event_run[1:] == timing.event_run[:-1]
+            )
+        return Inputs(history, target, torch.cat(side, dim=1), windows, auxiliary), timing
 
     def tensor(self, array: Array) -> Tensor:
         return to_tensor(self.device, array)

@@ -7,7 +7,7 @@ from oracle import count_features
 from deeptimestream.arrays import stable_order
 from deeptimestream.counters.counter import NEVER, NO_SUBKEY, STRIDE, Counter, Groups, Reading
 from deeptimestream.counters.features import FEATURES, write_features
-from deeptimestream.kernels.modes import TIME_SCALES
+from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.units import DAY, MINUTE, SECOND, YEAR
 
 T0 = 57 * YEAR
@@ -55,7 +55,7 @@ def test_a_busy_keys_slow_counts_do_not_drift():
     time = T0 + np.arange(500_000) * SECOND
     key, reading = np.zeros(len(time), dtype=np.int32), Reading.empty(1)
     Counter(Groups.of(key), time).read(key[:1], NO_SUBKEY, time[-1:] + 1, time[-1:], reading)
-    expected = [np.exp((time - time[-1]) / scale).sum() for scale in TIME_SCALES]
+    expected = [np.exp((time - time[-1]) / scale).sum() for scale in DEFAULT_MODES.time_scales]
     np.testing.assert_allclose(reading.sums[0, : len(expected)], expected, rtol=1e-5)
 
 

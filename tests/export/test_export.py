@@ -19,7 +19,7 @@ import deeptimestream as dts
 from deeptimestream.cli import app
 from deeptimestream.exporting import graph
 from deeptimestream.network import Network
-from deeptimestream.nn.own import Own
+from deeptimestream.nn.custom import CustomModules
 from deeptimestream.settings import Base, Dynamics, Fusion
 from deeptimestream.units import DAY, SECOND
 
@@ -77,7 +77,9 @@ def random_model(rich, own_base=None, **changes):
     model = trained(rich)
     settings = dts.Settings.of(max_history=12, **changes)
     torch.manual_seed(0)
-    network = Network(settings, model.schema, model.vocabularies, model.network.span, Own(own_base))
+    network = Network(
+        settings, model.schema, model.vocabularies, model.network.span, CustomModules(own_base)
+    )
     for weight in network.parameters():
         weight.data += torch.randn_like(weight) * 0.05
     for table in network.tables.values():

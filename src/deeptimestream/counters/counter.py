@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from deeptimestream.arrays import Array, Keep, changes, frozen, in_memory
-from deeptimestream.kernels.modes import MODES, RATE, decay, wave
-from deeptimestream.kernels.search import bisect, bisect_each
-from deeptimestream.kernels.simd import (
+from deeptimestream.ops.cpu.modes import decay, wave
+from deeptimestream.ops.cpu.search import bisect, bisect_each
+from deeptimestream.ops.cpu.simd import (
     Lanes,
     accumulate,
     inline,
@@ -18,7 +18,9 @@ from deeptimestream.kernels.simd import (
     splat,
     store,
 )
+from deeptimestream.ops.modes import DEFAULT_MODES
 
+MODES, RATE, TABLE = DEFAULT_MODES.count, DEFAULT_MODES.rates, DEFAULT_MODES.table
 STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
 _AHEAD = 4  # queries
 NEVER = np.iinfo(np.int64).max
@@ -102,8 +104,8 @@ def _state(time: Array, checkpoints: Array, low: int, high: int, now: int) -> La
     for event in range(high - 1, low - 1, -1):
         age = now - time[event]
         if event % STRIDE == STRIDE - 1 and age >= 0:
-            return state + decay(age) * load(checkpoints, event // STRIDE, 0)
-        state += decay(age) * wave(time[event])
+            return state + decay(TABLE, age) * load(checkpoints, event // STRIDE, 0)
+        state += decay(TABLE, age) * wave(TABLE, time[event])
     return state
 
 
@@ -119,7 +121,7 @@ def _fill_checkpoints(offsets: Array, subkey: Array, time: Array, checkpoints: A
                 continue
             row, now = event // STRIDE, time[event]
             block = _state(time, checkpoints, max(low, event + 1 - STRIDE), event, now)
-            store(checkpoints, row, 0, block + wave(now))
+            store(checkpoints, row, 0, block + wave(TABLE, now))
             for mode in range(MODES):
                 if event - STRIDE < low:
                     carry[mode] = 0

@@ -3,15 +3,16 @@
 import numpy as np
 
 from deeptimestream.arrays import Array, frozen
-from deeptimestream.counters.counter import NEVER, Reading
-from deeptimestream.kernels.modes import DECAYS, MODES, PERIODS, RHYTHM_MEMORY, TIME_SCALES, wave
-from deeptimestream.kernels.simd import kernel, load, log, store
+from deeptimestream.counters.counter import NEVER, TABLE, Reading
+from deeptimestream.ops.cpu.modes import wave
+from deeptimestream.ops.cpu.simd import kernel, load, log, store
+from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.units import MINUTE
 
-FEATURES = MODES
-RHYTHMS = len(PERIODS)
+FEATURES, DECAYS = DEFAULT_MODES.count, DEFAULT_MODES.decays
+RHYTHMS = len(DEFAULT_MODES.periods)
 SINCE_LAST, SINCE_FIRST, SEEN = range(DECAYS + RHYTHMS, FEATURES)
-RHYTHM_MASS = TIME_SCALES.index(RHYTHM_MEMORY)
+RHYTHM_MASS = DEFAULT_MODES.time_scales.index(DEFAULT_MODES.rhythm_memory)
 SCALE = np.array([[1 / 2] * DECAYS + [1] * RHYTHMS + [1 / 5, 1 / 5, 1]], dtype=np.float32)
 
 
@@ -32,7 +33,7 @@ def _write(
     # Several passes, because a vector load stalls on scalar stores that have only just been made.
     for query in range(len(now)):
         if first[query] != NEVER:
-            store(out, query, column, load(sums, query, 0) * wave(time[query]))
+            store(out, query, column, load(sums, query, 0) * wave(TABLE, time[query]))
     for query in range(len(now)):
         if first[query] != NEVER:
             sums[query, SINCE_LAST] = max(now[query] - last[query], 0) * (1 / MINUTE)

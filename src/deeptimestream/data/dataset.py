@@ -17,7 +17,7 @@ from deeptimestream.data.timelines import Segment
 from deeptimestream.data.vocabulary import Bags
 from deeptimestream.disk import keeper_for
 from deeptimestream.errors import InputError
-from deeptimestream.kernels.simd import kernel
+from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.settings import Settings
 
 _EVALUATION_SEED = 2020  # fixed: every model meets the same test negatives

@@ -11,7 +11,7 @@ from deeptimestream.counters.counter import NEVER, NO_SUBKEY, Reading
 from deeptimestream.counters.features import FEATURES, write_features
 from deeptimestream.data.entities import Entities
 from deeptimestream.data.timelines import Segment, Timelines
-from deeptimestream.kernels.search import search_sorted
+from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.settings import Settings
 from deeptimestream.units import DAY, MINUTE, SECOND
 

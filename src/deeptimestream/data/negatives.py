@@ -5,8 +5,8 @@ import numpy as np
 from deeptimestream.arrays import Array, Keep, frozen
 from deeptimestream.counters.counter import NEVER
 from deeptimestream.data.timelines import Timelines
-from deeptimestream.kernels.search import bisect, search_sorted
-from deeptimestream.kernels.simd import inline, kernel
+from deeptimestream.ops.cpu.search import bisect, search_sorted
+from deeptimestream.ops.cpu.simd import inline, kernel
 from deeptimestream.settings import Settings
 
 NONE_LEFT = -1

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from deeptimestream.arrays import Array, Keep, changes, frozen, offsets_of
-from deeptimestream.kernels.search import bisect
-from deeptimestream.kernels.simd import kernel
+from deeptimestream.ops.cpu.search import bisect
+from deeptimestream.ops.cpu.simd import kernel
 
 FRESH, REPEAT, REPLACED = range(3)  # a repeat replaces an event that had its label too
 

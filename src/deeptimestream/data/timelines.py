@@ -8,7 +8,7 @@ import numpy as np
 
 from deeptimestream.arrays import Array, Keep, frozen, in_memory
 from deeptimestream.counters.counter import Counter, Groups
-from deeptimestream.kernels.search import bisect_each
+from deeptimestream.ops.cpu.search import bisect_each
 
 
 class Timelines:

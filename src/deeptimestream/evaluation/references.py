@@ -18,13 +18,13 @@ from deeptimestream.data.dataset import Dataset, Samples
 from deeptimestream.data.splits import TRAIN, VALID
 from deeptimestream.evaluation.metrics import auc, gauc
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.kernels.modes import DECAYS, TIME_SCALES
-from deeptimestream.kernels.simd import EXP_LIMIT
+from deeptimestream.ops.constants import EXP_LIMIT
+from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
 
 EVENTS = 200_000  # the most that a reference learns from, or is tuned on
 CHUNK = 1 << 18  # rows counted at a time
-FOR_EVER = DECAYS - 1  # the mode that never decays
+FOR_EVER = DEFAULT_MODES.decays - 1  # the mode that never decays
 RECENT_MODES = range(FOR_EVER)
 FADED = math.exp(10 - EXP_LIMIT)  # decay bottoms out near here, so the order below is noise
 HIDDEN, EPOCHS, PATIENCE = 32, 30, 3
@@ -56,8 +56,8 @@ def recent_popularity(dataset: Dataset) -> Reference:
 
 
 def popularity(dataset: Dataset, mode: int) -> Reference:
-    """The item's clicks, decaying at `TIME_SCALES[mode]`."""
-    name = f"recent popularity ({_duration(TIME_SCALES[mode])})"
+    """The item's clicks, decaying at `DEFAULT_MODES.time_scales[mode]`."""
+    name = f"recent popularity ({_duration(DEFAULT_MODES.time_scales[mode])})"
     return Reference(name, lambda rows: _clicks(dataset, rows, mode), False)
 
 

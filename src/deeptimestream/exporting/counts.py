@@ -14,12 +14,14 @@ from deeptimestream.arrays import Array
 from deeptimestream.counters.counter import NEVER, NO_SUBKEY, Reading
 from deeptimestream.counters.features import RHYTHM_MASS, SCALE
 from deeptimestream.data.feed import SILENCES, Feed
-from deeptimestream.kernels.modes import DECAYS, MODES, PHASE, RATE, TURNS_A_WEEK
-from deeptimestream.units import DAY, MINUTE, WEEK
+from deeptimestream.ops.modes import DEFAULT_MODES
+from deeptimestream.ops.reference.modes import decay, wave
+from deeptimestream.units import DAY, MINUTE
 
+MODES, DECAYS = DEFAULT_MODES.count, DEFAULT_MODES.decays
 STATE = MODES + 3
-_RATE, _TURNS, _PHASE, _SCALE, _SILENCES = (
-    torch.tensor(row).float() for row in (RATE, TURNS_A_WEEK, PHASE, SCALE[0], SILENCES)
+_TABLE, _SCALE, _SILENCES = (
+    torch.tensor(row).float() for row in (DEFAULT_MODES.table, SCALE[0], SILENCES)
 )
 
 
@@ -43,7 +45,7 @@ def snapshot(feed: Feed) -> dict[str, Array]:
 def state(counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
     """[queries, STATE], where `counted` [queries, events] marks each query's events."""
     age = (now - event_time).float().relu()
-    sums = counted.float() @ ((-_RATE * age[:, None]).exp() * _wave(event_time))
+    sums = counted.float() @ (decay(_TABLE, now - event_time) * wave(_TABLE, event_time))
     since_last = torch.where(counted, age, age.amax(0)).amin(1)
     since_first = torch.where(counted, age, 0).amax(1)
     seen = counted.float().amax(1)
@@ -55,7 +57,7 @@ def state(counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
 def features(states: Tensor, time: Tensor) -> Tensor:
     """What `write_features` makes of a reading."""
     sums, ages, seen = states.split([MODES, 2, 1], dim=1)
-    turned = (sums * _wave(time))[:, DECAYS:]
+    turned = (sums * wave(_TABLE, time))[:, DECAYS:]
     rhythms = (turned[:, ::2] + turned[:, 1::2]) * 2 / (2 + sums[:, RHYTHM_MASS, None])
     return torch.cat([sums[:, :DECAYS].log1p(), rhythms, ages.log1p(), seen], dim=1) * _SCALE
 
@@ -64,8 +66,3 @@ def clock_features(time: Tensor, pulse: Tensor) -> Tensor:
     silence = (time - pulse).float()[:, None] / MINUTE
     hour = (time % DAY).float()[:, None] * (2 * math.pi / DAY)
     return torch.cat([silence / (silence + _SILENCES), hour.cos(), hour.sin()], dim=1)
-
-
-def _wave(time: Tensor) -> Tensor:
-    weeks = (time % WEEK).float()[:, None] / WEEK
-    return (2 * math.pi * (_TURNS * weeks - _PHASE)).cos()

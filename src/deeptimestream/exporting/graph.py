@@ -1,7 +1,6 @@
 """The module that is exported: one request in, through `Network.score`, scores out."""
 
 import copy
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,22 +13,10 @@ from deeptimestream.model import Model
 from deeptimestream.nn.embeddings import embed
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.interface import Timing
-from deeptimestream.nn.windows import Windows
+from deeptimestream.ops.history import EqualWindows
 from deeptimestream.units import SECOND
 
 Request = dict[str, Tensor]  # see `describe_inputs`
-
-
-class EqualWindows(Windows):
-    """Windows of one length, so that no shape depends on a tensor's values."""
-
-    @cached_property
-    def pairs(self) -> tuple[Tensor, Tensor]:
-        event = self.start[:, None] + torch.arange(self.longest)
-        return torch.arange(event.shape[0])[:, None].expand_as(event).flatten(), event.flatten()
-
-    def sum(self, values: Tensor) -> Tensor:
-        return values.unflatten(0, (self.length.shape[0], self.longest)).sum(1)
 
 
 class Graph(nn.Module):
@@ -102,6 +89,6 @@ class Graph(nn.Module):
                 by_candidate.append(features(request["item_counts"][:, kind], time))
         return timing._replace(
             now=now,
-            moment_counts=torch.cat([*by_moment, clock_features(time, pulse)], dim=1),
+            query_counts=torch.cat([*by_moment, clock_features(time, pulse)], dim=1),
             candidate_counts=torch.cat(by_candidate, dim=1),
         )

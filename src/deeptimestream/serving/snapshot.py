@@ -18,8 +18,8 @@ from deeptimestream.arrays import Array, digest
 from deeptimestream.counters.counter import Counter, Groups
 from deeptimestream.data.timelines import Segment, Timelines
 from deeptimestream.data.vocabulary import plain
-from deeptimestream.kernels.modes import RATE
 from deeptimestream.model import Model
+from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.registry import Registry
 from deeptimestream.serving.tiers import Tier, Tiers
@@ -140,5 +140,6 @@ def _fingerprint(model: Model) -> str:
     columns = log.user_ids, log.item_ids, embedded, *attributes
     setup = version("deep-time-stream"), model.settings, model.schema, model.feed.entities.grouping
     blobs = [repr(setup).encode(), *(pa.record_batch({"": c}).serialize() for c in columns)]
-    numbers = [RATE, log.user, log.item, log.time, *([] if log.label is None else [log.label])]
+    rates = DEFAULT_MODES.rates
+    numbers = [rates, log.user, log.item, log.time, *([] if log.label is None else [log.label])]
     return digest(*numbers, *(np.frombuffer(blob, np.uint8) for blob in blobs))

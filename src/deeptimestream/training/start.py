@@ -14,27 +14,27 @@ from deeptimestream.data.splits import TRAIN
 from deeptimestream.errors import InputError
 from deeptimestream.model import Model
 from deeptimestream.network import Network
-from deeptimestream.nn.own import BUILT_IN, MakeField, Own
+from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
 from deeptimestream.settings import Settings
 from deeptimestream.units import format_time
 
 _INHERITED = ("base", "embedding_size", "max_history", "feedback_delay", "split", "protocol")
 
 
-def own_parts(given: dict[str, Any], f: MakeField | None) -> tuple[Own, dict[str, Any]]:
+def own_parts(given: dict[str, Any], f: MakeField | None) -> tuple[CustomModules, dict[str, Any]]:
     """The user's own classes, and the settings with "own" in place of a base's."""
     if callable(base := given.get("base")):
-        return Own(base, f), given | {"base": "own"}
-    return Own(None, f), given
+        return CustomModules(base, f), given | {"base": "own"}
+    return CustomModules(None, f), given
 
 
-def inherit_own(base: Model, given: Own) -> Own:
+def inherit_own(base: Model, given: CustomModules) -> CustomModules:
     theirs = base.network.own
     for role, name in given.names.items():
         is_new_stream = role == "f" and base.network.stream is None
         if not is_new_stream and theirs.names.get(role) != name:
             raise InputError(f"`init_from` was not trained with {name}. Leave out `{role}`.")
-    return Own(given.base or theirs.base, given.f or theirs.f)
+    return CustomModules(given.base or theirs.base, given.f or theirs.f)
 
 
 def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
@@ -49,7 +49,7 @@ def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
 
 
 def new_network(
-    dataset: Dataset, settings: Settings, span: tuple[int, int], own: Own = BUILT_IN
+    dataset: Dataset, settings: Settings, span: tuple[int, int], own: CustomModules = BUILT_IN
 ) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)

@@ -13,7 +13,7 @@ from deeptimestream.data.log import EventLog
 from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.model import Model, load
-from deeptimestream.nn.own import BUILT_IN, MakeField, Own
+from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
 from deeptimestream.reading import Source, read_events
 from deeptimestream.record import Record
 from deeptimestream.settings import Settings
@@ -79,7 +79,7 @@ def train_on(
     base: Model | None = None,
     prepare_seconds: float = 0.0,
     run: Run | None = None,
-    own: Own = BUILT_IN,
+    own: CustomModules = BUILT_IN,
 ) -> Model:
     """Several models can train on one `dataset`, if they share its split and negatives."""
     run, started = run or Run(), time.perf_counter()
