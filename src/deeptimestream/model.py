@@ -29,7 +29,7 @@ from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
 from deeptimestream.model_folder import Parts, read_parts, read_predictions, save_parts
 from deeptimestream.network import Network
-from deeptimestream.nn.own import MakeBase, MakeField, Own
+from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.live import RecordReader, as_id
 from deeptimestream.reading.sources import paths_of
@@ -251,6 +251,6 @@ def load(
     f: MakeField | None = None,
 ) -> Model:
     """Open a model folder. No code in it is ever run: own classes are given as to `train`."""
-    parts = read_parts(Path(path), Own(base, f))
+    parts = read_parts(Path(path), CustomModules(base, f))
     parts.network.to(find_device(device))
     return Model(*parts)

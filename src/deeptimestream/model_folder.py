@@ -34,7 +34,7 @@ from deeptimestream.folders import (
     version_of,
 )
 from deeptimestream.network import Network
-from deeptimestream.nn.own import BUILT_IN, Own
+from deeptimestream.nn.custom import BUILT_IN, CustomModules
 from deeptimestream.outputs import locked
 from deeptimestream.record import CURVES, Epoch, Record, curves_csv
 from deeptimestream.settings import Settings
@@ -129,13 +129,13 @@ def write_parts(parts: Parts, folder: Path) -> None:
         pq.write_table(parts.test_predictions, folder / PREDICTIONS)
 
 
-def read_parts(folder: Path, own: Own = BUILT_IN) -> Parts:
+def read_parts(folder: Path, own: CustomModules = BUILT_IN) -> Parts:
     while True:
         with suppress(ReplacedError):
             return _read_version(folder, own)
 
 
-def _read_version(folder: Path, own: Own) -> Parts:
+def _read_version(folder: Path, own: CustomModules) -> Parts:
     if not is_marked(folder, MARKER):
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
@@ -149,7 +149,7 @@ def _read_version(folder: Path, own: Own) -> Parts:
         return parts._replace(record=record)
 
 
-def _read_parts(folder: Path, manifest: _Manifest, own: Own) -> Parts:
+def _read_parts(folder: Path, manifest: _Manifest, own: CustomModules) -> Parts:
     _check_own(folder, manifest.own, own)
     verify(folder, manifest.checksums)
     log = load_log(folder / "log", manifest.checksums)
@@ -180,7 +180,7 @@ def read_predictions(file: pa.Buffer) -> pa.Table:
         ) from error
 
 
-def _check_own(folder: Path, saved: dict[str, str], given: Own) -> None:
+def _check_own(folder: Path, saved: dict[str, str], given: CustomModules) -> None:
     if saved.keys() != given.names.keys():
         arguments = "".join(f", {role}={name}" for role, name in saved.items())
         cause = "code of your own, which a folder never holds" if saved else "no code of your own"

@@ -15,8 +15,8 @@ import numpy as np
 from deeptimestream.arrays import Array, Keep, changes, frozen
 from deeptimestream.data.log import EventLog
 from deeptimestream.disk import keeper_for
-from deeptimestream.kernels.search import search_sorted
-from deeptimestream.kernels.simd import kernel
+from deeptimestream.ops.cpu.search import search_sorted
+from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.units import HOUR
 
 _CLOCK_SAMPLE = 10_000  # events

@@ -1,19 +1,16 @@
 """Embedding tables with sparse gradients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag
 
-from deeptimestream.kernels.embeddings import FusedBags
-from deeptimestream.kernels.launch import fusable
+from deeptimestream.ops.functional import embedding_bags
 
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
-class Table(nn.Module):
+class EmbeddingTable(nn.Module):
     """`squares` is Adagrad's sum for each row. It is saved, so that training can carry on."""
 
     squares: Tensor
@@ -30,17 +27,9 @@ class Table(nn.Module):
         self.squares = self.squares[source].masked_fill(is_new, 0)
 
 
-def embed(tables: Sequence[Table], bags: Sequence[Sequence[Tensor]]) -> Tensor:
+def embed(tables: Sequence[EmbeddingTable], bags: Sequence[Sequence[Tensor]]) -> Tensor:
     """The weighted sum of each bag's rows, with the tables side by side.
 
     `bags` has, for each table, the offsets, rows and weights of `data.vocabulary.Bags`.
     """
-    weights = [table.weight for table in tables]
-    if fusable(weights[0]):
-        return FusedBags.apply(bags, *weights)
-    options: dict[str, Any] = {"mode": "sum", "sparse": True, "include_last_offset": True}
-    sums = [
-        embedding_bag(rows, weight, offsets, per_sample_weights=scale.to(weight.dtype), **options)
-        for weight, (offsets, rows, scale) in zip(weights, bags, strict=True)
-    ]
-    return torch.cat(sums, dim=1)
+    return embedding_bags([table.weight for table in tables], bags)

@@ -1,20 +1,14 @@
 """Dense layers."""
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.kernels.launch import fusable
-from deeptimestream.kernels.perceptron import EPSILON, FusedPerceptron
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if fusable(x):
-        return FusedPerceptron.apply(False, x, weight, bias, None)[0]
-    return nn.functional.linear(x, weight, bias)
+from deeptimestream.ops.functional import dice, perceptron
+from deeptimestream.ops.parameters import Gate
 
 
 class Dice(nn.Module):
@@ -43,14 +37,15 @@ class Dice(nn.Module):
         self.mean.lerp_(x.mean(0), self.MOMENTUM)
         self.variance.lerp_((x - self.mean).square_().mean(0), self.MOMENTUM)
 
+    @property
+    def gate(self) -> Gate:
+        return self.alpha, self.mean, self.variance
+
     def forward(self, x: Tensor, adapting: bool) -> Tensor:
-        scale, mean = (self.variance + EPSILON).rsqrt(), self.mean
+        output = dice(x, self.gate, adapting)
         if adapting:
-            batch_mean = x.mean(0)
-            mean = mean + (batch_mean - batch_mean.detach())
             self.observe(x)
-        on = torch.addcmul(-mean * scale, x, scale).sigmoid()
-        return x * torch.addcmul(self.alpha, on, 1 - self.alpha)
+        return output
 
 
 class Perceptron(nn.Module):
@@ -72,18 +67,11 @@ class Perceptron(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         x = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         adapting = self.adaptive and self.training
-        if fusable(x):
-            return self._fused(x, adapting)
-        for layer, activation in zip(self.layers, self.activations, strict=False):
-            x = activation(layer(x), adapting)
-        return self.layers[-1](x)
-
-    def _fused(self, x: Tensor, adapting: bool) -> Tensor:
-        dice: list[Any] = list(self.activations)
-        gates = [*(torch.stack([each.alpha, each.mean, each.variance]) for each in dice), None]
-        layers = [(a.weight, a.bias, gate) for a, gate in zip(self.layers, gates, strict=True)]
-        output, *hidden = FusedPerceptron.apply(adapting, x, *chain.from_iterable(layers))
-        if adapting:
-            for each, seen in zip(dice, hidden, strict=True):
+        linears: list[Any] = list(self.layers)
+        activations: list[Any] = list(self.activations)
+        layers = [(each.weight, each.bias) for each in linears]
+        output, hidden = perceptron(x, layers, [each.gate for each in activations], adapting)
+        if adapting and len(x):
+            for each, seen in zip(activations, hidden, strict=True):
                 each.observe(seen)
         return output
