@@ -295,3 +295,14 @@ def test_events_that_a_model_was_only_shown_are_learned_by_an_update(tmp_path):
         assert updated.metrics["update"]["before"] == direct.metrics["update"]["before"]
         np.testing.assert_array_equal(updated.predict(new), direct.predict(new))
     assert dts.load(tmp_path / "shown").evaluate(new) == model.evaluate(new)
+
+
+def test_distinct_event_ids_are_distinct_events_even_at_one_time(shop):
+    model, rows = shop[0], [later(event_id="a"), later(event_id="b", label=0), later(label=0)]
+    updated = model.with_events(rows + rows)
+    assert updated.log.label[len(model.log) :].tolist() == [1, 0]
+    with dts.LiveScorer(model) as scorer:
+        assert [scorer.add([row]).accepted for row in rows + rows] == [1, 1, 0, 0, 0, 0]
+        assert scorer.score(1, ["i1"], END + 1) == pytest.approx(
+            updated.predict([later(timestamp=END + 1)])
+        )

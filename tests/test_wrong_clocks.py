@@ -28,7 +28,7 @@ def feeds(random):
 def test_the_period_is_that_of_the_log_without_its_strays(seed):
     random = np.random.default_rng(seed)
     for times in feeds(random):
-        times += T0
+        times = times + T0
         assert Period.of(times)[1:] == (times.min(), times.max())
         ahead = times.max() + random.integers(30 * DAY, 10 * YEAR, size=random.integers(1, 4))
         strays = [*ahead, 0, -60 * YEAR]
@@ -61,7 +61,7 @@ def test_rows_from_the_future_do_not_become_now(days):
     strays = misdated(old, [end + 9 * DAY, end + 200 * DAY, end + 201 * DAY])
     with_strays = pa.concat_tables([new, strays])
     clean = model.with_events(new)
-    assert model.with_events(with_strays).rank("u1") == pytest.approx(clean.rank("u1"))
+    assert model.with_events(with_strays).rank("u1") == clean.rank("u1")
     assert dts.update(model, with_strays, progress=False).learned_until == end
     with dts.LiveScorer(model) as scorer:
         scorer.add(with_strays.to_pylist())
@@ -86,7 +86,7 @@ def test_strays_are_counted_and_named(days):
 
 @pytest.mark.parametrize("when", ["in 1970", "at the start of the log"])
 def test_a_row_from_the_past_does_not_age_its_item(days, when):
-    model, old, _ = days
+    model = days[0]
     log, born = model.log, model.dataset.born
     events = np.bincount(log.item, minlength=len(born))
     young = log.item_ids[np.where(events >= 16, born, 0).argmax()].as_py()

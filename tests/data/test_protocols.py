@@ -144,7 +144,7 @@ def test_only_the_papers_protocol_lets_a_basket_see_itself_in_file_order():
     made = World([event("other", item, T0 - SECOND) for item in "abcxyz"] + basket)
     for settings, expected in (({"protocol": "paper"}, 3), ({"split": "last"}, 1)):
         data = dataset_of(made, **settings)
-        rows, label = data.held_out(TEST)
+        rows, label = data.samples(data.events(TEST), TEST)
         rows = rows.take(np.flatnonzero(label & (rows.user == 1)))
         assert assemble(data.feed(data.settings), rows).length.tolist() == [expected]
         assert [item for _, item, _ in named(data, rows)] == list("b" if expected == 3 else "abc")
@@ -156,7 +156,7 @@ def test_under_the_papers_protocol_item_streams_stay_strictly_earlier():
     for time in (T0, T0 + SECOND):
         others = [event("v", "x", T0 - SECOND), event("v", "c", time), event("v", "y", T0 + SECOND)]
         data = dataset_of(World(basket + others), protocol="paper")
-        rows = data.held_out(TEST).rows.take(np.array([0]))
+        rows = data.samples(data.events(TEST), TEST).rows.take(np.array([0]))
         assert named(data, rows) == [("u", "c", T0)]
         counts.append(assemble(data.feed(data.settings), rows).counts.candidate)
     np.testing.assert_array_equal(counts, np.zeros_like(counts))

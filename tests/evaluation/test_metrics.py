@@ -81,10 +81,12 @@ def test_rela_impr_reproduces_the_papers_table():
 
 def test_summary_is_json_with_null_for_what_is_undefined():
     undefined = dict.fromkeys(["gauc", "auc", "log_loss", "calibration"])
-    assert metrics.summarise([], [], []) == {**undefined, "rows": 0}
+    assert metrics.summarise([], [], []) == undefined | dict.fromkeys(
+        ["rows", "clicks", "gauc_users", "clicks_left_out"], 0
+    )
     summary = json.loads(json.dumps(metrics.summarise([1, 2], [0, 1], [0.5, 0.5])))
     expected = {"gauc": None, "auc": 0.5, "log_loss": np.log(2), "calibration": 1, "rows": 2}
-    assert summary == pytest.approx(expected)
+    assert summary == pytest.approx(expected | {"clicks": 1, "gauc_users": 0, "clicks_left_out": 0})
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from tiny import random_model
 
 import deeptimestream as dts
 from deeptimestream.evaluation import figures, model_report, page
@@ -85,8 +86,9 @@ def test_sampled_negatives_are_not_called_click_rates(report):
 def test_the_report_and_evaluate_agree_live_and_frozen(model, report):
     live, frozen = model.evaluate(model.log), model.evaluate(model.log, frozen=True)
     assert live == pytest.approx(model.metrics["test"])
-    assert frozen["rows"] == live["rows"] and frozen["log_loss"] != live["log_loss"]
-    assert f"<td>{live['gauc']:.4f}</td><td>{frozen['gauc']:.4f}</td>" in report
+    assert frozen["clicks"] + frozen["clicks_left_out"] == live["clicks"] + live["clicks_left_out"]
+    assert frozen["log_loss"] != live["log_loss"]
+    assert f"<td>{live['gauc']:.4f}</td>" in report and f"<td>{frozen['gauc']:.4f}</td>" in report
 
 
 def test_interests_follow_the_planted_day_and_night(world, model):
@@ -125,7 +127,7 @@ def test_interests_are_drawn_on_the_logs_own_clock(timezone, day, hours):
         for item, clock in (("news", "07:30"), ("film", "22:00"))
     ]
     log = dts.read_events(pa.Table.from_pylist(clicks), timezone=timezone)
-    model = dts.train(log, **QUICK | {"epochs": 0, "dynamics": "none"})
+    model = random_model(log)
     traced = trace_interests(model.network, model.dataset)
     local = [datetime.fromtimestamp(time / SECOND, ZoneInfo(timezone)) for time in traced.hours]
     assert [str(moment.date()) for moment in local[:-1]] == [day] * 2 * hours
@@ -145,7 +147,7 @@ def test_dates_alone_are_known_in_any_zone(suffix):
     days = [f"2026-03-{day:02}{suffix}" for day in range(1, 31)]
     events = {"user_id": ["u"] * 30, "item_id": ["a", "b"] * 15, "timestamp": days}
     log = dts.read_events(events, timezone="Europe/Paris")
-    model = dts.train(log, **QUICK | {"epochs": 0, "dynamics": "none"})
+    model = random_model(log)
     assert trace_interests(model.network, model.dataset).whole_days
 
 
@@ -172,12 +174,12 @@ def test_sampling_is_declared(model, tmp_path, monkeypatch):
 
 
 def test_a_degenerate_log_gets_a_report_that_says_what_is_missing(tmp_path):
-    """One user, one click, and all within a minute."""
+    """No user has both a click and a non-click, and all happens within two minutes."""
     events = {
-        "user_id": ["u"] * 20,
-        "item_id": ["a", "b"] * 10,
-        "timestamp": list(range(1_700_000_000, 1_700_000_020)),
-        "label": [1] + [0] * 19,
+        "user_id": [f"u{n}" for n in range(100)],
+        "item_id": ["a", "b"] * 50,
+        "timestamp": list(range(1_700_000_000, 1_700_000_100)),
+        "label": [1, 0] * 50,
     }
     report = report_of(dts.train(events, **QUICK), tmp_path)
     assert "<td>n/a</td>" in report and "true click rates" in report

@@ -34,12 +34,12 @@ def test_the_description_counts_what_is_there():
     )
     log = read_events(table, users={"id": ["a", "idle"], "age": [1, 2]})
     found = describe(log)
-    assert (found.events, found.users, found.items, found.click_rate) == (5, 2, 2, 0.6)
+    assert (found.events, found.users, found.items, found.click_rate) == (4, 2, 2, 0.75)
     assert (found.start.timestamp(), found.end.timestamp()) == (T0, T0 + 120)
     assert found.split.test_from.timestamp() == T0 + 120
     assert found.details.model_dump() == {
         "resolution": "minute",
-        "ties": 2,
+        "ties": 1,
         "duplicates": 1,
         "histories": {"mean": 1.5, "median": 0, "p90": 3, "max": 3},
     }

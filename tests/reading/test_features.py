@@ -57,14 +57,14 @@ def test_a_column_has_one_decimal_mark(cells, options):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_category_is_the_earliest_in_any_row_order(seed):
+def test_the_category_is_the_tables_or_else_that_of_the_events(seed):
     rows = [
         ("a", 0, None),
-        ("a", 1, "y"),
         ("a", 1, "x"),
-        ("a", 2, "b"),
+        ("a", 2, " x"),
         ("b", 0, None),
         ("c", 0, 1),
+        ("c", 1, 2),
     ]
     random.Random(seed).shuffle(rows)
     table = [{"user": "u", "item": i, "ts": T0 + t, "cate_id": c} for i, t, c in rows]

@@ -160,7 +160,7 @@ def test_tables_in_memory(convert):
 
 def test_an_id_is_the_same_as_an_integer_a_float_and_text(write, tmp_path):
     pq.write_table(pa.table(events(user_id=[7])), tmp_path / "a.parquet")
-    floats = write(f"{HEADER}\n7.0,i,{T0}\n", "floats.csv")
+    floats = write(f"{HEADER}\n7.0,j,{T0}\n", "floats.csv")
     text = write(f"{HEADER}\n7,i,{T0}\n007,i,{T0}\n")
     log = read_events([tmp_path / "a.parquet", floats, text])
     assert [row[0] for row in rows_of(log)] == ["7", "7", "7", "007"]

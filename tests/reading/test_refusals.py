@@ -95,7 +95,9 @@ def test_files_must_agree_on_labels(write):
 
 
 def test_a_hidden_label_is_found_across_files(write):
-    files = [write(f"{HEADER},bought\n{ROW},{word}\n", f"{word}.csv") for word in ("yes", "no")]
+    files = [
+        write(f"{HEADER},bought\n{word}{ROW},{word}\n", f"{word}.csv") for word in ("yes", "no")
+    ]
     with pytest.raises(InputError, match="--label-col 'bought'"):
         read_events(files)
     assert read_events(files, label_col="bought").label.tolist() == [1, 0]

@@ -124,7 +124,10 @@ def test_a_compact_form_is_settled_for_the_whole_log(form, year, write):
     moments = [datetime(year, 1, 1) + timedelta(hours=31 * n, seconds=61 * n) for n in range(30)]
     numbers, expected = zip(*(spelled(form, moment) for moment in moments), strict=True)
     files = [
-        write(HEADER + "".join(f"\nu,i,{number}" for number in part), f"{place}.csv")
+        write(
+            HEADER + "".join(f"\nu{place},i{n},{number}" for n, number in enumerate(part)),
+            f"{place}.csv",
+        )
         for place, part in enumerate([[0], numbers[1:2], numbers])
     ]
     # Before 2020, these cannot be told from Unix times.

@@ -2,6 +2,7 @@ import asyncio
 import json
 import sqlite3
 import threading
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -132,7 +133,8 @@ def test_a_stalled_disk_holds_up_only_events(scorer, limits, option, monkeypatch
         client = connect(routes.create_app(scorer, limits=limits))
 
         def send():
-            return asyncio.create_task(client.post("/v1/events", json={"events": [EVENT]}))
+            event = EVENT | {"event_id": uuid4().hex}
+            return asyncio.create_task(client.post("/v1/events", json={"events": [event]}))
 
         sent = [send()]
         await asyncio.to_thread(entered.wait, 30)

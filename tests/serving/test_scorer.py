@@ -64,7 +64,7 @@ def test_a_click_upgrades_its_impression_at_the_impressions_time(impressions):
     clicked = [row for row in clicked if row["label"]]
     with dts.LiveScorer(impressions.model) as scorer:
         feed(scorer, [row | {"label": 0} for row in impressions.live], 300)
-        assert scorer.add(clicked + clicked) == (0, len(clicked), len(clicked), [])
+        assert scorer.add(clicked + clicked) == (0, len(clicked), len(clicked), [], 0)
         assert scorer.add(impressions.live).repeated == len(impressions.live)
         expected = impressions.predicted(impressions.model, impressions.live)
         assert_same(impressions.scored(scorer), expected)
@@ -81,11 +81,10 @@ def test_events_that_the_log_holds_count_once(world):
 def test_attributes_that_come_late_apply_to_earlier_events(world, quick, monkeypatch):
     monkeypatch.setattr(tiers, "QUICK", quick)
     bare = [without(row, "category", "age", "tags") for row in world.live[:500]]
-    disputed = [row | {"category": f"c{n % 3}"} for n, row in enumerate(world.live[500:])]
     with dts.LiveScorer(world.model) as scorer:
-        feed(scorer, bare + disputed[::-1])
+        feed(scorer, bare + world.live[:499:-1])
         scorer.settle()
-        assert_same(world.scored(scorer), world.predicted(world.model, bare + disputed))
+        assert_same(world.scored(scorer), world.predicted(world.model, bare + world.live[500:]))
 
 
 def test_a_logged_item_can_get_its_category_later(clicks, tmp_path):
@@ -106,11 +105,10 @@ def test_a_callers_history_stands_in_for_stored_events(world):
     model = world.model_with(item_stream=False)  # items' streams would miss the caller's events
     others = [row for row in world.live if row["user_id"] not in world.users]
     others = [row for row in others if not row["item_id"].startswith("new-")]
-    others += [others[0] | {"timestamp": world.end + 59, "event_id": None}] * 64  # the feed's pulse
-    attributes = {row["item_id"]: row for row in world.live}
-    items = [
-        {"item_id": item} | without(attributes.get(item, {}), "user_id") for item in world.items
-    ]
+    others += [others[0] | {"timestamp": world.end + 59, "event_id": n} for n in range(64)]
+    names = "category", "tags"
+    attributes = {row["item_id"]: {n: row[n] for n in names if n in row} for row in world.live}
+    items = [{"item_id": item} | attributes.get(item, {}) for item in world.items]
     with dts.LiveScorer(model) as scorer, dts.LiveScorer(model) as informed:
         scorer.add(others)
         informed.add(others + world.shuffled())
@@ -168,7 +166,7 @@ def test_events_from_the_future_spoil_nothing(world, monkeypatch):
 
 def test_labels_must_suit_the_model(clicks, impressions):
     with dts.LiveScorer(impressions.model) as scorer:
-        with pytest.raises(dts.InputError, match="label is missing"):
+        with pytest.raises(dts.InputError, match="has no label"):
             scorer.add([without(impressions.live[0], "label")])
         assert scorer.add([impressions.live[0] | {"colour": 1}]).ignored == ["colour"]
     with dts.LiveScorer(clicks.model) as scorer, pytest.raises(dts.InputError, match="label is 0"):

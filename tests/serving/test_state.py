@@ -73,7 +73,7 @@ def test_a_newer_model_does_not_count_its_own_events_twice(world, tmp_path):
 def test_stored_events_read_back_as_a_log(world, tmp_path, name):
     odd = [
         world.live[0] | {"event_id": None, "user_id": user, "timestamp": world.end + 0.000123}
-        for user in ("007", "=1+1", "'); DROP TABLE events; --", 'é😀"\\,\n.', "[1]")
+        for user in ("007", "=1+1", "'); DROP TABLE events; --", 'é😀"\\,\n.', "[1")
     ]
     with dts.LiveScorer(world.model, tmp_path / "state") as scorer:
         scorer.add(world.live + odd)

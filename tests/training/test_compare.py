@@ -45,13 +45,14 @@ def test_time_is_measured_against_the_base_alone_on_the_same_rows(finished):
     alone, timed = found.results
     assert (alone.name, timed.name) == ("dnn alone", "dnn + jump")
     everyone = [*found.results, *found.references]
-    assert len({part["rows"] for each in everyone for part in (each.test, each.frozen)}) == 1
+    assert len({each.test["rows"] for each in everyone}) == 1
+    assert len({part["rows"] for each in everyone for part in (each.live, each.frozen)}) == 1
 
     assert timed.test["gauc"] == pytest.approx(np.mean(timed.gauc_by_seed))
     assert timed.rela_impr == pytest.approx(100 * (timed.test["gauc"] / alone.test["gauc"] - 1))
     assert timed.interval["difference"] == pytest.approx(timed.test["gauc"] - alone.test["gauc"])
     assert 0 < timed.interval["low"] < timed.interval["difference"] < timed.interval["high"]
-    assert timed.frozen["log_loss"] > timed.test["log_loss"]
+    assert timed.frozen["log_loss"] > timed.live["log_loss"]
     assert [each.test["log_loss"] is None for each in found.references] == [True, True, False]
     assert found.recommendation.dynamics == "jump"
 

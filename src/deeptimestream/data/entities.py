@@ -80,8 +80,7 @@ class Ids:
         return codes
 
     def code_of(self, name: str) -> int:
-        text = name.encode(errors="backslashreplace")  # a command's argument need not be UTF-8
-        return int(self.find(pa.array([text], pa.string()))[0])
+        return int(self.find(pa.array([name], pa.string()))[0])
 
     def add(self, ids: Names) -> Array:
         codes = self.find(ids)

@@ -2,6 +2,7 @@
 
 An event is a user, an item and a time. Rows that agree in all three are one event, which is a click
 if any of them is. So order, resending and splitting change nothing, and no click is lost.
+Rows that have an `event_id` go by that instead.
 
 A clock of whole hours or days cannot tell a second visit from a resent row. If the training log has
 such a clock and identical rows, copies within one file all count, and an event that several files

@@ -110,8 +110,7 @@ class Description(BaseModel):
             lengths = details.histories
             yield "Resolution", f"one {details.resolution}"
             yield "Ties", f"{details.ties:,} events share a time with another row of their user"
-            if schema.count_copies:
-                yield "Duplicates", f"{details.duplicates:,} repeat a user, item and time"
+            yield "Duplicates", f"{details.duplicates:,} rows repeat a user, item and time"
             typical = f"mean {lengths.mean:.1f}, median {lengths.median:g}"
             yield "Clicks a user", f"{typical}, 90% up to {lengths.p90:g}, most {lengths.max:,}"
 

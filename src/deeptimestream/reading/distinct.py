@@ -31,17 +31,19 @@ def distinct_events(
     space: Workspace, staged: Staged, files: Sequence[Roles], log: EventLog, strict: bool
 ) -> EventLog:
     """`log`, which holds the staged rows, without those that repeat an event."""
-    rows, table, joined = log, np.repeat(_tables(files), staged.sizes), None
-    if any(roles.event_id for roles in files):
+    rows, joined = log, None
+    source = np.repeat(_tables(files), staged.sizes) if log.schema.count_copies else None
+    if names := [roles.event_id for roles in files if roles.event_id]:
         joined = _join_by_event_id(space, staged.events, log, strict)
     if joined:
-        log, table = without_rows([joined[0]], ~joined[1]), table[joined[1]]
-        if all(roles.event_id for roles in files):  # what is left is distinct, whatever its file
-            table = np.zeros_like(table)
-    elif names := [roles.event_id for roles in files if roles.event_id]:
+        has_id = [ids.is_valid().to_numpy(False) for ids in staged.events.column("event_id")]
+        source = np.arange(len(log)) if source is None else source.astype(np.int64)
+        source[np.concatenate([np.zeros(0, bool), *has_id])] = -1  # distinct ids all count
+        log, source = without_rows([joined[0]], ~joined[1]), source[joined[1]]
+    elif names:
         ignored = log.schema.ignored | {"events": [*log.schema.ignored.get("events", ()), names[0]]}
         log = replace(log, schema=log.schema.model_copy(update={"ignored": ignored}))
-    log = counted_once([log], table if log.schema.count_copies else None)
+    log = counted_once([log], source)
     return replace(log, with_repeats=rows) if len(log) < len(rows) else log
 
 

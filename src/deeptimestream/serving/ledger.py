@@ -84,9 +84,11 @@ class Ledger:
         )
 
     def _counts(self, key: Key) -> tuple[int, int]:
+        """Impressions and clicks. An event with no id may be a copy of one that has an id."""
         copies = self._by_key[key].values()
-        shown, clicked = len(copies), sum(entry.label for entry in copies)
-        return (shown, clicked) if self._count_copies else (min(shown, 1), min(clicked, 1))
+        named = [entry.label for entry in copies if entry.event_id is not None]
+        unnamed = [entry.label for entry in copies if entry.event_id is None]
+        return max(len(named), len(unnamed)), max(sum(named), sum(unnamed))
 
     def _note(self, entry: Entry) -> None:
         if entry.label == WITHDRAWN:
