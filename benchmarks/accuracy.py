@@ -17,12 +17,12 @@ import torch
 from logs import LOGS
 
 import deeptimestream as dts
-from deeptimestream.data.splits import TEST
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import frozen_at
-from deeptimestream.evaluation.tables import Table
+from deeptimestream.evaluation.tables import TextTable
 from deeptimestream.nn.bases import BASES
-from deeptimestream.scoring import score_rows
+from deeptimestream.sampling.splits import TEST
+from deeptimestream.scoring.scores import score_rows
 from deeptimestream.units import DAY, WEEK
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -76,12 +76,14 @@ def run(key: Key, options: argparse.Namespace) -> dict[str, Any]:
         rows, label = model.dataset.held_out(TEST)
         rows = frozen_at(rows, model.record.held_out_from or 0)
         for name, silence in SILENCES.items():
-            scores = score_rows(model.network, model.feed, rows._replace(time=rows.time + silence))
+            scores = score_rows(
+                model.network, model.feature_store, rows._replace(time=rows.time + silence)
+            )
             result[name] = summarise(rows.user, label, scores)
     return result
 
 
-def table(grid: Grid, runs: dict[Key, Any], seeds: int, part: str, metric: str) -> Table:
+def table(grid: Grid, runs: dict[Key, Any], seeds: int, part: str, metric: str) -> TextTable:
     def cell(log: str, base: str, variant: str) -> str:
         found = [runs[log, base, variant, seed].get(part) for seed in range(seeds)]
         values = [figures[metric] for figures in found if figures]
@@ -91,7 +93,7 @@ def table(grid: Grid, runs: dict[Key, Any], seeds: int, part: str, metric: str) 
         [f"{log}, {base}", *(cell(log, base, variant) for variant in grid.variants)]
         for log, base in product(grid.logs, grid.bases)
     ]
-    return Table([f"{part} {metric}", *grid.variants], rows)
+    return TextTable([f"{part} {metric}", *grid.variants], rows)
 
 
 def main() -> None:

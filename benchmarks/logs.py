@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
+from deeptimestream.sampling.dataset import Dataset
 
 
 @dataclass(frozen=True)

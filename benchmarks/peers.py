@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.batches import Rows
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.feed import Moments
-from deeptimestream.data.vocabulary import Bags, Vocabulary
+from deeptimestream.features.store import Queries
+from deeptimestream.features.vocabulary import Bags, Vocabulary
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.storage.arrays import Array
 
 EMBEDDING, HEAD, ATTENTION = 18, (200, 80), (80, 40)
 EMBEDDING_STD = 0.01
@@ -43,7 +43,7 @@ class Encoder:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.feed = dataset, dataset.feed(dataset.settings)
+        self.dataset, self.feature_store = dataset, dataset.feature_store(dataset.settings)
         self.limit = dataset.settings.max_history
         self.sizes = {
             f"{table}_{number}": len(field.values) + 2  # with padding and unknown
@@ -57,7 +57,7 @@ class Encoder:
         self._items = self._of_all("item_id", items) | self._of_all("item_attributes", items)
         self._users = self._of_all("profile", users)
 
-    def fields(self, rows: Rows) -> Columns:
+    def fields(self, rows: Candidates) -> Columns:
         """Each is [rows]."""
         columns = {name: ids[rows.item] for name, ids in self._items.items()}
         columns |= {name: ids[rows.user] for name, ids in self._users.items()}
@@ -65,15 +65,15 @@ class Encoder:
             columns |= _ids("context", self.dataset.vocabularies["context"], rows.context)
         return columns
 
-    def histories(self, rows: Rows, random: np.random.Generator | None = None) -> Columns:
+    def histories(self, rows: Candidates, random: np.random.Generator | None = None) -> Columns:
         """`length`, and `hist_*` of [rows, longest]. With `random`, DIEN's `neg_hist_*` too."""
-        moments = Moments(rows.user, rows.time, rows.time, 0 if rows.tie is None else rows.tie)
-        clicks, low, high = self.feed.histories(moments)
+        moments = Queries(rows.user, rows.time, rows.time, 0 if rows.tie is None else rows.tie)
+        clicks, low, high = self.feature_store.histories(moments)
         events = low[:, None] + np.arange((high - low).max(initial=1))
         real = events < high[:, None]
         items = {"hist_": clicks.item.take(events, mode="clip")}
         if random is not None:
-            items["neg_hist_"] = random.integers(len(self.dataset.born), size=events.shape)
+            items["neg_hist_"] = random.integers(len(self.dataset.first_seen), size=events.shape)
         return {"length": high - low} | {
             prefix + name: np.where(real, self._items[name][item], PADDING)
             for prefix, item in items.items()
@@ -120,7 +120,7 @@ class Peer(ABC):
         self.model = self._build(seed).to(device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), learning_rate, fused=True)
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Candidates) -> Any:
         """The model's own input, on its device."""
         return self._pack(self.encoder.fields(rows) | self.encoder.histories(rows, self._random))
 

@@ -15,31 +15,31 @@ import numpy as np
 from logs import LOGS, add_log_arguments
 
 import deeptimestream as dts
-from deeptimestream.arrays import Array
-from deeptimestream.data.batches import Rows
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TEST, VALID
-from deeptimestream.evaluation.references import RECENT_MODES, Reference, popularity
-from deeptimestream.evaluation.tables import Table
-from deeptimestream.scoring import score_rows
+from deeptimestream.evaluation.baselines import RECENT_MODES, Baseline, popularity
+from deeptimestream.evaluation.tables import TextTable
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.splits import TEST, VALID
+from deeptimestream.scoring.scores import score_rows
+from deeptimestream.storage.arrays import Array
 
 
 def sample_clicks(dataset: Dataset, part: int, count: int) -> Array:
     events = dataset.events(part)
     if dataset.label is not None:  # an item's first impression has no catalogue to be found in
-        is_known = dataset.time[events] > dataset.born[dataset.item[events]]
+        is_known = dataset.time[events] > dataset.first_seen[dataset.item[events]]
         events = events[is_known & (dataset.label[events] == 1)]
     return np.random.default_rng(0).permutation(events)[:count]
 
 
-def hits(dataset: Dataset, ranker: Reference, clicks: Array, top: int) -> Array:
+def hits(dataset: Dataset, ranker: Baseline, clicks: Array, top: int) -> Array:
     """For each click, the chance that its item is in the top, if ties are broken at random."""
     found = []
     for click in clicks:
-        items = np.flatnonzero(dataset.born < dataset.time[click])
+        items = np.flatnonzero(dataset.first_seen < dataset.time[click])
         same = np.full(len(items), click)
         context = None if dataset.context is None else dataset.context.take(dataset.order[same])
-        scores = ranker.score(Rows(dataset.user[same], items, dataset.time[same], context))
+        scores = ranker.score(Candidates(dataset.user[same], items, dataset.time[same], context))
         own = scores[np.searchsorted(items, dataset.item[click])]
         found.append((top - (scores > own).sum()) / (scores == own).sum())
     return np.clip(found, 0, 1)
@@ -72,7 +72,9 @@ def main() -> None:
     valid, test = (sample_clicks(dataset, part, options.clicks) for part in (VALID, TEST))
     scales = [popularity(dataset, mode) for mode in RECENT_MODES]
     recent = max(scales, key=lambda ranker: hits(dataset, ranker, valid, top).mean())
-    ours = Reference("model", lambda rows: score_rows(model.network, model.feed, rows), True)
+    ours = Baseline(
+        "model", lambda rows: score_rows(model.network, model.feature_store, rows), True
+    )
 
     found = {ranker.name: hits(dataset, ranker, test, top) for ranker in (ours, recent)}
     found["difference"] = found[ours.name] - found[recent.name]
@@ -81,7 +83,7 @@ def main() -> None:
         for name, each in found.items()
     }
     rows = [[name, *(f"{value:.4f}" for value in each.values())] for name, each in results.items()]
-    print(Table([f"{len(test):,} test clicks", f"Recall@{top}", "standard error"], rows))
+    print(TextTable([f"{len(test):,} test clicks", f"Recall@{top}", "standard error"], rows))
     if options.out:
         head = {"log": options.log, "top": top, "clicks": len(test)}
         options.out.write_text(json.dumps(head | {"results": results}, indent=2))

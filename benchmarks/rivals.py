@@ -19,14 +19,14 @@ import numpy as np
 from logs import LOGS, add_log_arguments
 from peers import DeepCTR, Encoder
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.batches import Rows, assemble
-from deeptimestream.data.dataset import Dataset, Samples
-from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.evaluation.slices import mean
 from deeptimestream.evaluation.staleness import frozen_at
-from deeptimestream.evaluation.tables import METRIC_NAMES, Table, metric_cells
+from deeptimestream.evaluation.tables import METRIC_NAMES, TextTable, metric_cells
+from deeptimestream.sampling.batches import Candidates, assemble
+from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.splits import TEST, TRAIN, VALID
+from deeptimestream.storage.arrays import Array
 
 Result = dict[str, Any]
 
@@ -45,12 +45,12 @@ TREES = {
 }
 
 
-def in_chunks(function: Callable[[Rows], Array], rows: Rows) -> Array:
+def in_chunks(function: Callable[[Candidates], Array], rows: Candidates) -> Array:
     chunks = np.split(np.arange(len(rows.user)), range(CHUNK, len(rows.user), CHUNK))
     return np.concatenate([function(rows.take(chunk)) for chunk in chunks])
 
 
-def measure(score: Callable[[Rows], Array], samples: Samples) -> Result:
+def measure(score: Callable[[Candidates], Array], samples: Samples) -> Result:
     return summarise(samples.rows.user, samples.label, in_chunks(score, samples.rows))
 
 
@@ -88,13 +88,13 @@ def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> R
     import lightgbm
 
     encoder = Encoder(dataset)
-    feed = dataset.feed(dataset.settings.model_copy(update={"dynamics": "jump"}))
+    feature_store = dataset.feature_store(dataset.settings.model_copy(update={"dynamics": "jump"}))
     fields = [n for n, size in encoder.sizes.items() if size <= FEW_VALUES and n != "item_id_0"]
     kinds = [field.kind for each in dataset.vocabularies.values() for field in each.fields]
     kind = dict(zip(encoder.sizes, kinds, strict=True))
 
-    def features(rows: Rows) -> Array:
-        batch, ids = assemble(feed, rows), encoder.fields(rows)
+    def features(rows: Candidates) -> Array:
+        batch, ids = assemble(feature_store, rows), encoder.fields(rows)
         assert batch.counts is not None
         counts = batch.counts.candidate, batch.counts.moment[batch.moment]
         return np.column_stack([*(ids[name] for name in fields), *counts]).astype(np.float32)
@@ -169,7 +169,7 @@ def main() -> None:
         ]
         for name, runs in results.items()
     ]
-    print(Table([options.log, *METRIC_NAMES.values(), "training", "converged"], rows))
+    print(TextTable([options.log, *METRIC_NAMES.values(), "training", "converged"], rows))
 
 
 if __name__ == "__main__":

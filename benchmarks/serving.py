@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 import deeptimestream as dts
-from deeptimestream.data.simulator import LONG_HISTORIES
+from deeptimestream.log.simulator import LONG_HISTORIES
 from deeptimestream.serving.journal import stored_events
 from deeptimestream.units import SECOND
 

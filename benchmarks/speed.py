@@ -25,15 +25,15 @@ from logs import LOGS
 from peers import PEERS, Encoder
 
 from deeptimestream import Settings, simulate
-from deeptimestream.data.batches import Rows
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.simulator import ELECTRONICS, LONG_HISTORIES
-from deeptimestream.data.splits import TRAIN
-from deeptimestream.evaluation.tables import Table
+from deeptimestream.evaluation.tables import TextTable
+from deeptimestream.log.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.nn.bases import BASES
-from deeptimestream.prefetch import prefetch
-from deeptimestream.scoring import score_items
-from deeptimestream.training.plan import Plan
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.prefetch import prefetch
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TRAIN
+from deeptimestream.scoring.scores import score_items
 from deeptimestream.training.start import new_network
 from deeptimestream.training.trainer import Trainer
 
@@ -65,25 +65,27 @@ def request_rate(score: Callable[[], object], seconds: float) -> float:
     return 1 / statistics.median(times)
 
 
-def one_request(dataset: Dataset) -> Rows:
+def one_request(dataset: Dataset) -> Candidates:
     user = np.full(CANDIDATES, np.bincount(dataset.user).argmax())
     items = np.random.default_rng(0).choice(dataset.item, CANDIDATES)
-    return Rows(user, items, np.full(CANDIDATES, dataset.time.max() + 1))
+    return Candidates(user, items, np.full(CANDIDATES, dataset.time.max() + 1))
 
 
 def ours(dataset: Dataset, base: str, job: str, options: argparse.Namespace) -> float:
     settings = Settings(base=base, dynamics=options.dynamics, batch_size=options.batch_size)
-    plan = Plan(dataset, settings, dataset.events(TRAIN), options.device)
-    network = new_network(dataset, settings, plan.span).to(options.device)
+    sampler = BatchSampler(dataset, settings, dataset.events(TRAIN), options.device)
+    network = new_network(dataset, settings, sampler.span).to(options.device)
     if job == "request":
         user, items, at, *_ = one_request(dataset)
-        score = partial(score_items, network.eval(), plan.feed, user[0], items, at[0], None)
+        score = partial(
+            score_items, network.eval(), sampler.feature_store, user[0], items, at[0], None
+        )
         return request_rate(score, options.seconds)
 
     def steps() -> Iterator[int]:
-        trainer = Trainer(network, plan.steps, plan.batch_size)
-        jobs = enumerate(runs for epoch in count() for runs in plan.epoch(epoch))
-        for step in prefetch(lambda job: plan.step(job[1], job[0]), jobs, network.device):
+        trainer = Trainer(network, sampler.steps, sampler.batch_size)
+        jobs = enumerate(runs for epoch in count() for runs in sampler.epoch(epoch))
+        for step in prefetch(lambda job: sampler.step(job[1], job[0]), jobs, network.device):
             trainer.step(step)
             yield len(step.label)
 
@@ -129,7 +131,7 @@ def measure(library: str, job: str, options: argparse.Namespace) -> dict[str, fl
     return rates | {"peak GiB": peak / 2**30}
 
 
-def table(job: str, results: dict[str, dict[str, float]], bases: list[str]) -> Table:
+def table(job: str, results: dict[str, dict[str, float]], bases: list[str]) -> TextTable:
     def cell(rate: float | None) -> str:
         return (
             ""
@@ -146,7 +148,7 @@ def table(job: str, results: dict[str, dict[str, float]], bases: list[str]) -> T
         ratio = f"{results['ours'][base] / best:.1f}×" if best and "ours" in results else ""
         rows.append([base, *map(cell, rates.values()), ratio])
     rows.append(["peak memory", *(f"{own['peak GiB']:.1f} GiB" for own in results.values()), ""])
-    return Table([job, *results, "ratio"], rows)
+    return TextTable([job, *results, "ratio"], rows)
 
 
 def main() -> None:

@@ -16,11 +16,11 @@ from typing import Any
 import pyarrow.csv
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.simulator import ELECTRONICS, LONG_HISTORIES
-from deeptimestream.data.splits import TEST, TRAIN
-from deeptimestream.scoring import score_rows
-from deeptimestream.training.plan import Plan
+from deeptimestream.log.simulator import ELECTRONICS, LONG_HISTORIES
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TEST, TRAIN
+from deeptimestream.scoring.scores import score_rows
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -47,7 +47,7 @@ def write_log(folder: Path, shape: dict[str, Any]) -> Path:
 
 def index(log: dts.EventLog) -> None:
     dataset = Dataset(log, dts.Settings())
-    Plan(dataset, dataset.settings, dataset.events(TRAIN)).sample()  # builds every counter
+    BatchSampler(dataset, dataset.settings, dataset.events(TRAIN)).sample()  # builds every counter
 
 
 def steps(folder: Path) -> None:
@@ -61,7 +61,7 @@ def steps(folder: Path) -> None:
     model = dts.train(log, epochs=1, progress=False)
     effort, rows = model.metrics["train"], model.dataset.held_out(TEST).rows
     print(f"training DIN: {effort['samples'] / effort['seconds']:,.0f} samples/s")
-    seconds, _ = timed(lambda: score_rows(model.network, model.feed, rows))
+    seconds, _ = timed(lambda: score_rows(model.network, model.feature_store, rows))
     print(f"scoring the test rows: {len(rows.user) / seconds:,.0f} rows/s")
     candidates = model.test_predictions.select(["user_id", "item_id", "timestamp"])
     seconds, _ = timed(lambda: model.predict(candidates))

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from deeptimestream.data.feed import PULSE, USER_GRACE
+from deeptimestream.features.store import USER_GRACE, WATERMARK_EVENTS
 from deeptimestream.nn.stream.trajectory import DECODER_SCALE
 from deeptimestream.ops.modes import DEFAULT_MODES
 
@@ -53,8 +53,8 @@ class Oracle:
     def logit(self, row):
         user, item, time = row["user_id"], row["item_id"], row["timestamp"]
         shown = [event for event in self.world.events if event["timestamp"] < time]
-        known_until = time - self.settings.feedback_delay * 1e6
-        clicks = [e for e in shown if e.get("label", 1) and e["timestamp"] < known_until]
+        as_of = time - self.settings.feedback_delay * 1e6
+        clicks = [e for e in shown if e.get("label", 1) and e["timestamp"] < as_of]
         own = sorted((e["timestamp"], e["item_id"]) for e in clicks if e["user_id"] == user)
         own = own[-self.settings.max_history :]
         times, history = [then for then, _ in own], [self.item(each) for _, each in own]
@@ -130,11 +130,13 @@ class Oracle:
 
     def jump(self, row, shown, clicks, times, history, target):
         time, kinds = row["timestamp"], [clicks, shown] if self.world.labelled else [clicks]
-        pulse = min(sorted(event["timestamp"] for event in kinds[-1])[-PULSE:], default=None)
-        if pulse is None:
+        watermark = min(
+            sorted(event["timestamp"] for event in kinds[-1])[-WATERMARK_EVENTS:], default=None
+        )
+        if watermark is None:
             delay = 0 if self.world.labelled else round(self.settings.feedback_delay * 1e6)
-            pulse = time - delay
-        now = min(time, max([pulse, *times]) + USER_GRACE)
+            watermark = time - delay
+        now = min(time, max([watermark, *times]) + USER_GRACE)
 
         def category(event):
             return self.world.items.get(event["item_id"], {}).get("category")
@@ -146,7 +148,7 @@ class Oracle:
             return [event for event in events if event[column] == row[column]]
 
         counts = [count(same("user_id", events)) for events in kinds]
-        silence, hour = (time - pulse) / MINUTE, 2 * math.pi * (time % DAY) / DAY
+        silence, hour = (time - watermark) / MINUTE, 2 * math.pi * (time % DAY) / DAY
         counts.append([silence / (silence + 120), silence / (silence + 2880)])
         counts.append([math.cos(hour), math.sin(hour)])
         for events in kinds:
@@ -155,7 +157,7 @@ class Oracle:
             if self.world.items:
                 counts.append(count([e for e in own if category(e) == category(row) is not None]))
             if self.settings.item_stream:
-                counts.append(count(same("item_id", events), pulse))
+                counts.append(count(same("item_id", events), watermark))
 
         match = 0 * modes(0, 0, 0)
         for then, event in zip(times, history, strict=True):

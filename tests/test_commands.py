@@ -22,9 +22,9 @@ from tiny import T0, random_model, world
 
 import deeptimestream as dts
 from deeptimestream.cli import main
-from deeptimestream.data.storage import load_log
-from deeptimestream.model_folder import FORMAT, MARKER
-from deeptimestream.outputs import locked
+from deeptimestream.log.files import load_log
+from deeptimestream.model.folder import FORMAT, MARKER
+from deeptimestream.storage.outputs import locked
 from deeptimestream.units import DAY, SECOND
 
 HEADER = "user_id,item_id,timestamp"
@@ -86,7 +86,7 @@ def first_run(tmp_path_factory):
 def own_copy(first_run, tmp_path, monkeypatch):
     shutil.copytree(first_run[0], tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("deeptimestream.evaluation.model_report.model_report", lambda *_: "")
+    monkeypatch.setattr("deeptimestream.reports.model_report.model_report", lambda *_: "")
 
 
 def test_train_writes_the_model_folder_and_nothing_else(first_run):
@@ -114,7 +114,7 @@ def test_the_dates_of_the_split_are_shown_where_they_apply(first_run):
 
 def test_the_demo_replaces_its_own_files_and_no_others(monkeypatch):
     small = partial(dts.simulate, users=30, items=40, events=600)
-    monkeypatch.setattr("deeptimestream.data.simulator.simulate", small)
+    monkeypatch.setattr("deeptimestream.log.simulator.simulate", small)
     write("simulated_events.csv", "mine")
     before = contents(".")
     assert_refused("demo --out .", "simulated_events.csv")
@@ -270,7 +270,7 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
 def test_a_full_disk_leaves_the_old_model_whole(monkeypatch):
     before = contents("model")
     monkeypatch.setattr(
-        "deeptimestream.model_folder.save_log", mock.Mock(side_effect=OSError("full"))
+        "deeptimestream.model.folder.save_log", mock.Mock(side_effect=OSError("full"))
     )
     assert_refused(f"{TRAIN} --out model --seed 1", "full")
     assert contents("model") == before
@@ -391,12 +391,12 @@ def test_a_load_that_a_save_overtakes_gives_the_new_model(monkeypatch):
     newer = dts.load("model").with_events("rows.csv")
 
     def save_first(*arguments):
-        monkeypatch.setattr("deeptimestream.model_folder.load_log", load_log)
+        monkeypatch.setattr("deeptimestream.model.folder.load_log", load_log)
         log = load_log(*arguments)
         newer.save("model")
         return log
 
-    monkeypatch.setattr("deeptimestream.model_folder.load_log", save_first)
+    monkeypatch.setattr("deeptimestream.model.folder.load_log", save_first)
     assert len(dts.load("model").log) == len(newer.log)
 
 

@@ -14,7 +14,7 @@ import typer
 
 import deeptimestream as dts
 from deeptimestream.cli import app
-from deeptimestream.model_folder import FORMAT
+from deeptimestream.model.folder import FORMAT
 from deeptimestream.reading import write_table
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +70,7 @@ def quickly(monkeypatch):
     of, simulate = dts.Settings.of, dts.simulate
     monkeypatch.setattr(dts.Settings, "of", lambda **values: of(**values | {"epochs": 1}))
     monkeypatch.setattr(dts, "simulate", lambda: simulate(50, 30, events=600), raising=False)
-    monkeypatch.setattr("deeptimestream.evaluation.model_report.model_report", lambda *_: "")
+    monkeypatch.setattr("deeptimestream.reports.model_report.model_report", lambda *_: "")
 
 
 @pytest.mark.usefixtures("quickly")

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from deeptimestream import outputs
 from deeptimestream.errors import InputError
-from deeptimestream.folders import check_output_file, is_marked, reading, replacing
-from deeptimestream.outputs import locked, replacing_file
+from deeptimestream.storage import outputs
+from deeptimestream.storage.folders import check_output_file, is_marked, reading, replacing
+from deeptimestream.storage.outputs import locked, replacing_file
 
 OLD = {"marker": '{"format": 0}', "log/a": "old", "log/b": "old", "weights": "old", "extra": "old"}
 NEW = {"marker": '{"format": 1}', "log/a": "new", "log/c/d": "new", "weights": "new"}
@@ -24,7 +24,7 @@ MINE = {"notes/today": "mine"}
 STOPPED = f"""
 import itertools, os, sys
 from pathlib import Path
-from deeptimestream.folders import replacing
+from deeptimestream.storage.folders import replacing
 
 number, nth, changes = int(sys.argv[1]), int(sys.argv[2]), itertools.count()
 
@@ -126,7 +126,7 @@ def test_a_group_that_cannot_be_kept_passes_its_rights_to_no_other(out, monkeypa
 
 def test_a_link_to_a_folder_stays_a_link_and_shares_its_lock(out):
     Path("link").symlink_to(out)
-    lock = "from deeptimestream.outputs import *\nwith locked(Path('out')): pass"
+    lock = "from deeptimestream.storage.outputs import *\nwith locked(Path('out')): pass"
     with locked(Path("link")):
         other = subprocess.run([sys.executable, "-c", lock], capture_output=True, text=True)
         save(Path("link"))

@@ -12,14 +12,14 @@ from oracle import Oracle
 from tiny import LIMIT, T0, World, event, logits, random_model, table, world
 
 import deeptimestream as dts
-from deeptimestream.counters.counter import Counter, Groups, Reading
-from deeptimestream.data.batches import Rows
-from deeptimestream.model_folder import Parts, write_parts
+from deeptimestream.features.counter import Counter, Groups, Reading
+from deeptimestream.model.folder import Parts, write_parts
 from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.embeddings import EmbeddingTable, embed
 from deeptimestream.nn.stream.stream import DYNAMICS
 from deeptimestream.ops.dispatch import reference_forms
-from deeptimestream.scoring import score_rows
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.scoring.scores import score_rows
 from deeptimestream.units import DAY, HOUR, SECOND, YEAR
 
 CUT = T0 + 12 * DAY
@@ -87,11 +87,15 @@ def test_so_they_do_under_other_settings(settings, rich):
 def test_a_score_does_not_depend_on_its_batch_mates(case):
     model, _ = case
     data = model.dataset
-    rows = Rows(data.user, data.item, data.time, data.context and data.context.take(data.order))
-    together = score_rows(model.network, model.feed, rows)
+    rows = Candidates(
+        data.user, data.item, data.time, data.context and data.context.take(data.order)
+    )
+    together = score_rows(model.network, model.feature_store, rows)
     shuffled = np.random.default_rng(0).permutation(len(together))
     for index in (shuffled, shuffled[:1], shuffled[1:3], np.sort(shuffled[:30])):
-        assert_same(score_rows(model.network, model.feed, rows.take(index)), together[index])
+        assert_same(
+            score_rows(model.network, model.feature_store, rows.take(index)), together[index]
+        )
 
 
 @cache

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import deeptimestream as dts
-from deeptimestream.data.period import Period
+from deeptimestream.log.period import Period
 from deeptimestream.reading import describe
 from deeptimestream.units import DAY, HOUR, SECOND, YEAR
 
@@ -87,9 +87,9 @@ def test_strays_are_counted_and_named(days):
 @pytest.mark.parametrize("when", ["in 1970", "at the start of the log"])
 def test_a_row_from_the_past_does_not_age_its_item(days, when):
     model = days[0]
-    log, born = model.log, model.dataset.born
-    events = np.bincount(log.item, minlength=len(born))
-    young = log.item_ids[np.where(events >= 16, born, 0).argmax()].as_py()
+    log, first_seen = model.log, model.dataset.first_seen
+    events = np.bincount(log.item, minlength=len(first_seen))
+    young = log.item_ids[np.where(events >= 16, first_seen, 0).argmax()].as_py()
     time = 0 if when == "in 1970" else log.period.start / SECOND
     stray = {"user_id": "lost", "item_id": young, "timestamp": time}
     stray |= {"label": 0} if model.schema.labelled else {}

@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TRAIN
-from deeptimestream.record import Record
-from deeptimestream.training.plan import Plan
+from deeptimestream.evaluation.record import TrainingRecord
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.training.start import new_network
 from deeptimestream.units import DAY, HOUR, SECOND
 
@@ -90,7 +90,7 @@ def random_model(log, **settings):
     """No weight is zero, so that every input reaches the score."""
     settings = dts.Settings.of(**{"embedding_size": 6, "max_history": LIMIT} | settings)
     dataset = Dataset(log, settings)
-    span = Plan(dataset, settings, dataset.events(TRAIN)).span
+    span = BatchSampler(dataset, settings, dataset.events(TRAIN)).span
     network, generator = new_network(dataset, settings, span), torch.Generator().manual_seed(0)
     for name, tensor in network.state_dict().items():
         if name.endswith("variance"):
@@ -98,7 +98,9 @@ def random_model(log, **settings):
         elif tensor.is_floating_point() and not name.endswith("squares"):
             is_layer = tensor.dim() == 2 and not name.startswith("embeddings")
             tensor.normal_(std=tensor.shape[1] ** -0.5 if is_layer else 0.4, generator=generator)
-    record = Record(learned_until=span[1], held_out_from=None, best_epoch=0, curve=[], metrics={})
+    record = TrainingRecord(
+        learned_until=span[1], held_out_from=None, best_epoch=0, curve=[], metrics={}
+    )
     return dts.Model(network.eval(), dataset.vocabularies, log, record)
 
 
@@ -109,8 +111,8 @@ def logits(model, rows, events=None):
 
 def training_step(model):
     dataset = Dataset(model.log, model.settings)
-    plan = Plan(dataset, model.settings, dataset.events(TRAIN))
-    return plan.step(plan.epoch(1)[0], 0)
+    sampler = BatchSampler(dataset, model.settings, dataset.events(TRAIN))
+    return sampler.step(sampler.epoch(1)[0], 0)
 
 
 def outputs_and_gradients(network, step):

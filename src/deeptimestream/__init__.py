@@ -7,14 +7,14 @@ from deeptimestream.errors import InputError
 
 if TYPE_CHECKING:
     from deeptimestream import nn
-    from deeptimestream.data.log import EventLog
-    from deeptimestream.data.simulator import simulate
+    from deeptimestream.comparison.compare import compare
     from deeptimestream.exporting.folder import export
-    from deeptimestream.model import Model, load
+    from deeptimestream.log.event_log import EventLog
+    from deeptimestream.log.simulator import simulate
+    from deeptimestream.model.model import Model, load
     from deeptimestream.reading import read_events
     from deeptimestream.serving.scorer import LiveScorer
     from deeptimestream.settings import Settings
-    from deeptimestream.training.compare import compare
     from deeptimestream.training.prepare import prepare
     from deeptimestream.training.train import train
     from deeptimestream.training.update import update
@@ -38,16 +38,16 @@ __all__ = [
 
 # Imported on first use, so that `dts --help` does not wait for PyTorch.
 _HOMES = {
-    "EventLog": "data.log",
+    "EventLog": "log.event_log",
     "LiveScorer": "serving.scorer",
-    "Model": "model",
+    "Model": "model.model",
     "Settings": "settings",
-    "compare": "training.compare",
+    "compare": "comparison.compare",
     "export": "exporting.folder",
-    "load": "model",
+    "load": "model.model",
     "prepare": "training.prepare",
     "read_events": "reading",
-    "simulate": "data.simulator",
+    "simulate": "log.simulator",
     "train": "training.train",
     "update": "training.update",
 }

@@ -10,6 +10,7 @@ from deeptimestream.errors import InputError
 Base = Literal["dnn", "wide-deep", "pnn", "din", "dien"]
 Dynamics = Literal["jump", "neural", "simple", "fixed-step", "none"]
 Fusion = Literal["add", "concat"]
+NO_STREAM = "none"  # the dynamics of a base alone
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from oracle import count_features
 
-from deeptimestream.arrays import stable_order
-from deeptimestream.counters.counter import NEVER, NO_SUBKEY, STRIDE, Counter, Groups, Reading
-from deeptimestream.counters.features import FEATURES, write_features
+from deeptimestream.features.count_features import FEATURES, write_features
+from deeptimestream.features.counter import NEVER, NO_SUBKEY, STRIDE, Counter, Groups, Reading
 from deeptimestream.ops.modes import DEFAULT_MODES
+from deeptimestream.storage.arrays import stable_order
 from deeptimestream.units import DAY, MINUTE, SECOND, YEAR
 
 T0 = 57 * YEAR

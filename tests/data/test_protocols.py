@@ -8,10 +8,10 @@ import pytest
 from tiny import T0, World, event, world
 
 from deeptimestream import InputError, Settings
-from deeptimestream.data.batches import assemble
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.negatives import CONCURRENT_SHARE
-from deeptimestream.data.splits import TEST, TRAIN, VALID
+from deeptimestream.sampling.batches import assemble
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.negatives import CONCURRENT_SHARE
+from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.units import SECOND
 
 PROTOCOLS = [{}, {"split": "last"}, {"negatives": "concurrent"}, {"protocol": "paper"}]
@@ -92,21 +92,29 @@ def test_every_impression_is_a_sample_with_its_own_label():
 
 def test_a_click_is_a_positive_if_its_user_and_its_item_have_a_past():
     made = world()
-    data, joined, born = dataset_of(made), earliest(made, "user_id"), earliest(made, "item_id")
+    data, joined, first_seen = (
+        dataset_of(made),
+        earliest(made, "user_id"),
+        earliest(made, "item_id"),
+    )
     found = [positive for part in (TRAIN, VALID, TEST) for positive, _ in draws(data, part, 1)]
     assert sorted(found) == sorted(
         (user, item, time)
         for user, item, time in triples(made)
-        if time > max(joined[user], born[item])
+        if time > max(joined[user], first_seen[item])
     )
 
 
 @pytest.mark.parametrize("part", [TRAIN, TEST])
 def test_uniform_negatives_cover_that_moments_catalogue_evenly_but_for_what_was_clicked(part):
     made = world()
-    born, clicks = earliest(made, "item_id"), set(triples(made))
+    first_seen, clicks = earliest(made, "item_id"), set(triples(made))
     for (user, _, time), drawn in draws(dataset_of(made), part, 3000):
-        allowed = {item for item in born if born[item] < time and (user, item, time) not in clicks}
+        allowed = {
+            item
+            for item in first_seen
+            if first_seen[item] < time and (user, item, time) not in clicks
+        }
         counts, even = Counter(drawn), len(drawn) / len(allowed)
         assert set(counts) == allowed
         assert all(abs(count - even) < 6 * even**0.5 for count in counts.values())
@@ -116,7 +124,7 @@ def test_uniform_negatives_cover_that_moments_catalogue_evenly_but_for_what_was_
 def test_concurrent_negatives_are_what_others_clicked_just_then(part):
     made = world(size=2000)
     data = dataset_of(made, negatives="concurrent")
-    born, clicks = earliest(made, "item_id"), set(triples(made))
+    first_seen, clicks = earliest(made, "item_id"), set(triples(made))
     end, reach = data.time[data.part == part].max(), math.ceil(CONCURRENT_SHARE * len(clicks))
     pool = sorted((time, user, item) for user, item, time in clicks if time <= end)
     times = [time for time, _, _ in pool]
@@ -125,7 +133,7 @@ def test_concurrent_negatives_are_what_others_clicked_just_then(part):
         assert set(drawn) == {
             item
             for _, other, item in pool[low : low + reach]
-            if other != user and born[item] < time and (user, item, time) not in clicks
+            if other != user and first_seen[item] < time and (user, item, time) not in clicks
         }
 
 
@@ -146,7 +154,7 @@ def test_only_the_papers_protocol_lets_a_basket_see_itself_in_file_order():
         data = dataset_of(made, **settings)
         rows, label = data.samples(data.events(TEST), TEST)
         rows = rows.take(np.flatnonzero(label & (rows.user == 1)))
-        assert assemble(data.feed(data.settings), rows).length.tolist() == [expected]
+        assert assemble(data.feature_store(data.settings), rows).length.tolist() == [expected]
         assert [item for _, item, _ in named(data, rows)] == list("b" if expected == 3 else "abc")
 
 
@@ -158,7 +166,7 @@ def test_under_the_papers_protocol_item_streams_stay_strictly_earlier():
         data = dataset_of(World(basket + others), protocol="paper")
         rows = data.samples(data.events(TEST), TEST).rows.take(np.array([0]))
         assert named(data, rows) == [("u", "c", T0)]
-        counts.append(assemble(data.feed(data.settings), rows).counts.candidate)
+        counts.append(assemble(data.feature_store(data.settings), rows).counts.candidate)
     np.testing.assert_array_equal(counts, np.zeros_like(counts))
 
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import deeptimestream as dts
-from deeptimestream import disk
-from deeptimestream.data.merge import merge_logs
+from deeptimestream.log.merge import merge_logs
+from deeptimestream.storage import disk
 
 NAMES = ["user_id", "item_id", "timestamp", "label", "tab"]
 JOBS = "3f2b8c1e-5d4a-4e6f-9a7b-0c1d2e3f4a5b", "9e8d7c6b-1a2b-4c3d-8e4f-5a6b7c8d9e0f"

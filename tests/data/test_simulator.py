@@ -2,10 +2,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from deeptimestream.data import simulator
-from deeptimestream.data.simulator import END, simulate
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import auc, calibration_curve, gauc
+from deeptimestream.log import simulator
+from deeptimestream.log.simulator import END, simulate
 from deeptimestream.units import DAY, HOUR
 
 each_kind = pytest.mark.parametrize("impressions", [False, True])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TEST
+from deeptimestream.evaluation.baselines import baselines, overall_popularity, recent_popularity
 from deeptimestream.evaluation.metrics import gauc
-from deeptimestream.evaluation.references import overall_popularity, recent_popularity, references
 from deeptimestream.evaluation.staleness import frozen_at
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.splits import TEST
 from deeptimestream.units import DAY
 
 
@@ -19,7 +19,7 @@ def simulated(**options):
 @pytest.fixture(scope="module", params=[False, True], ids=["clicks", "impressions"])
 def fitted(request):
     dataset = Dataset(simulated(impressions=request.param), dts.Settings())
-    return dataset, references(dataset)
+    return dataset, baselines(dataset)
 
 
 @pytest.mark.parametrize("delay", [0, 3])
@@ -49,7 +49,7 @@ def test_the_test_period_reaches_neither_the_fit_nor_a_frozen_score(fitted):
     log, since = dataset.log, dataset.time[dataset.part == TEST].min()
     other = replace(log, item=np.where(log.time >= since, log.item[0], log.item))
     rows = frozen_at(dataset.held_out(TEST).rows, since)
-    for ranker, twin in zip(rankers, references(Dataset(other, dataset.settings)), strict=True):
+    for ranker, twin in zip(rankers, baselines(Dataset(other, dataset.settings)), strict=True):
         assert twin.name == ranker.name
         np.testing.assert_allclose(twin.score(rows), ranker.score(rows), rtol=1e-4, atol=1e-6)
 
@@ -57,7 +57,7 @@ def test_the_test_period_reaches_neither_the_fit_nor_a_frozen_score(fitted):
 def test_recent_counts_find_a_planted_trend():
     dataset = Dataset(simulated(trends=2), dts.Settings())
     rows, label = dataset.held_out(TEST)
-    overall, recent, learned = (gauc(rows.user, label, r.score(rows)) for r in references(dataset))
+    overall, recent, learned = (gauc(rows.user, label, r.score(rows)) for r in baselines(dataset))
     assert min(recent, learned) > max(overall + 0.15, 0.75)
 
 

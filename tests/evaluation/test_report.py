@@ -16,8 +16,8 @@ import pytest
 from tiny import random_model
 
 import deeptimestream as dts
-from deeptimestream.evaluation import figures, model_report, page
-from deeptimestream.evaluation.interests import trace_interests
+from deeptimestream.reports import figures, model_report, page
+from deeptimestream.reports.interests import trace_interests
 from deeptimestream.units import SECOND
 
 # Saving turns a failed report into a warning.

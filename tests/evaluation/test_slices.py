@@ -1,9 +1,9 @@
 import numpy as np
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TEST, TRAIN
 from deeptimestream.evaluation.slices import sample_rows, slices
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.splits import TEST, TRAIN
 from deeptimestream.units import DAY, HOUR
 
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 import deeptimestream as dts
-from deeptimestream.data.splits import TEST
 from deeptimestream.errors import StaleCountsWarning
 from deeptimestream.evaluation.leaks import find_leak
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import left_out_note, metrics_table
+from deeptimestream.sampling.splits import TEST
 
 T0 = 1_790_000_000
 QUICK = {"base": "dnn", "epochs": 1, "progress": False}
@@ -149,8 +149,8 @@ def trending():
 def test_frozen_figures_draw_clicks_and_negatives_from_one_catalogue(trending):
     dataset, since = trending.dataset, trending.record.held_out_from
     live, frozen = FrozenTest.of(dataset, dataset.events(TEST), since)
-    assert (dataset.born[dataset.held_out(TEST).rows.item] >= since).any()
-    assert (dataset.born[frozen.rows.item] < since).all()
+    assert (dataset.first_seen[dataset.held_out(TEST).rows.item] >= since).any()
+    assert (dataset.first_seen[frozen.rows.item] < since).all()
     assert np.array_equal(live.rows.item, frozen.rows.item)
 
 

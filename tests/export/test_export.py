@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 import deeptimestream as dts
 from deeptimestream.cli import app
 from deeptimestream.exporting import graph
-from deeptimestream.network import Network
 from deeptimestream.nn.custom import CustomModules
+from deeptimestream.nn.network import Network
 from deeptimestream.settings import Base, Dynamics, Fusion
 from deeptimestream.units import SECOND
 

@@ -29,7 +29,7 @@ def test_operations_know_nothing_of_layers_or_data():
 
 
 def test_no_layer_or_optimiser_picks_a_back_end():
-    layers = [name for name in reached_from("deeptimestream.network") if ".nn." in name]
+    layers = [name for name in reached_from("deeptimestream.nn.network") if ".nn." in name]
     modules = [*layers, "deeptimestream.nn.stream.padded", "deeptimestream.training.optimisers"]
     used = {name.split(".")[2] for each in modules for name in imports_of(each) if ".ops." in name}
     assert not used & {"dispatch", "cpu", "cuda", "reference"}

@@ -66,6 +66,6 @@ def test_it_runs_with_nowhere_to_keep_kernels_and_leaves_nothing_behind(package,
     for path in [home, *(file.with_name("__pycache__") for file in package.rglob("__init__.py"))]:
         path.touch()
     temporary.mkdir()
-    program = f"import deeptimestream.nn, deeptimestream.evaluation.figures; {CALL}"
+    program = f"import deeptimestream.nn, deeptimestream.reports.figures; {CALL}"
     assert run(package, program, HOME=home, TMPDIR=temporary) == "2000000 0"
     assert not [*tmp_path.rglob("*.nb[ic]"), *temporary.iterdir()]

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from deeptimestream.cli.reading import datasets, inspect
 from deeptimestream.errors import InputError
 from deeptimestream.reading import describe, read_events
-from deeptimestream.reading.datasets import DATASETS, Dataset, download
+from deeptimestream.reading.downloads import DATASETS, PublicDataset, download
 
 
 def run(command, *arguments):
@@ -91,7 +91,7 @@ def publisher(write, tmp_path, monkeypatch):
 
         def publish(file, checksum=None):
             address = f"http://127.0.0.1:{server.server_port}/{file}"
-            monkeypatch.setitem(DATASETS, "tiny", Dataset("", "", {address: checksum}))
+            monkeypatch.setitem(DATASETS, "tiny", PublicDataset("", "", {address: checksum}))
 
         yield publish
         server.shutdown()

@@ -21,7 +21,7 @@ from tiny import is_mapped
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import read_candidates, read_events
-from deeptimestream.reading.echo import rows_as_given
+from deeptimestream.reading.passthrough import rows_as_given
 
 IDS = ["007", "7", "Søren", "Zoë €", "a,b;c", 'say "hi"', "NA", "-5", "16777217", "x|y", "1e3"]
 TIMES = [

@@ -15,9 +15,9 @@ from reading.helpers import HEADER, T0, events, items_of, rows_of
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import read_events
-from deeptimestream.reading.cells import identifier
-from deeptimestream.reading.columns import BadCellError, as_ids
 from deeptimestream.reading.limits import MAX_ID_LENGTH
+from deeptimestream.reading.parsing.cells import identifier
+from deeptimestream.reading.parsing.columns import BadCellError, as_ids
 from deeptimestream.reading.sources import open_sheets
 
 KEY = "f47ac10b-58cc-4372-a567-0e02b2c3d479"

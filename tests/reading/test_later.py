@@ -6,10 +6,10 @@ import pyarrow as pa
 import pytest
 from reading.helpers import T0, events, items_of, rows_of, users_of
 
-from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
+from deeptimestream.log.schema import Schema
 from deeptimestream.reading import read_candidates, read_events, read_more, write_table
-from deeptimestream.reading.echo import rows_as_given
+from deeptimestream.reading.passthrough import rows_as_given
 
 TRAINING = {"who": ["a", "b", "bot"], "item": [1, 2, 2], "ts": [T0] * 3, "stars": [1, 5, 5]}
 
@@ -92,7 +92,7 @@ def test_only_formulas_are_guarded(tmp_path):
 def test_a_csv_file_is_the_same_in_any_number_of_batches(rows, tmp_path, monkeypatch):
     table = pa.table({"id": IDS, "place": range(len(IDS))})[:rows]
     write_table(table, tmp_path / "whole.csv")
-    monkeypatch.setattr("deeptimestream.reading.writing.BATCH_ROWS", 2)
+    monkeypatch.setattr("deeptimestream.reading.formats.writing.BATCH_ROWS", 2)
     write_table(table, tmp_path / "batched.csv")
     text = (tmp_path / "batched.csv").read_text()
     assert text == (tmp_path / "whole.csv").read_text()

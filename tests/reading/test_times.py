@@ -8,12 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 from reading.helpers import HEADER, T0, events
 
-from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
+from deeptimestream.log.schema import Schema
 from deeptimestream.reading import parse_time, read_events, read_more
-from deeptimestream.reading.columns import BadCellError
-from deeptimestream.reading.compact_times import FORMS
-from deeptimestream.reading.times import read_times
+from deeptimestream.reading.parsing.columns import BadCellError
+from deeptimestream.reading.parsing.compact_times import FORMS
+from deeptimestream.reading.parsing.times import read_times
 from deeptimestream.units import DAY, HOUR, SECOND
 
 NEW_YEAR = T0 * SECOND

@@ -12,8 +12,8 @@ import uvicorn
 from prometheus_client import CollectorRegistry
 from starlette.responses import Response
 
-from deeptimestream.serving.gate import Gate
 from deeptimestream.serving.limits import Limits
+from deeptimestream.serving.middleware import RequestGuard
 from deeptimestream.serving.server import bind, configure
 
 GET = b"GET /healthz HTTP/1.1\r\n\r\n"
@@ -25,7 +25,7 @@ UNAUTHORISED = b"POST /v1/score HTTP/1.1\r\ncontent-length: 1000\r\n\r\n"
 def serving(room=100, app=Response(b"ok"), **changes):  # noqa: B008
     """A function that opens a connection and sends some bytes."""
     limits = Limits(**changes)
-    config = configure(Gate(app, "secret", limits, CollectorRegistry()), limits, room)
+    config = configure(RequestGuard(app, "secret", limits, CollectorRegistry()), limits, room)
     config.lifespan = "off"
     server = uvicorn.Server(config)
     with bind("127.0.0.1", 0, None) as listener:

@@ -31,14 +31,14 @@ def running(folder, *options, files=None):
         command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            said = ""
-            while not (url := re.search(r"http://\S+", said)):
+            pending = ""
+            while not (url := re.search(r"http://\S+", pending)):
                 line = process.stderr.readline()
-                assert line, said
-                said += line
+                assert line, pending
+                pending += line
             headers = {"authorization": "Bearer secret"}
             with httpx.Client(base_url=url[0], headers=headers, trust_env=False) as client:
-                yield process, client, said
+                yield process, client, pending
         finally:
             process.kill()
 
@@ -48,7 +48,7 @@ def test_acknowledged_events_survive_a_kill(impressions, tmp_path):
     world.model.save(tmp_path / "model")
     batches = [world.live[low : low + 10] for low in range(0, len(world.live), 10)]
 
-    with running(tmp_path) as (process, client, said):
+    with running(tmp_path) as (process, client, pending):
 
         def send(batch):
             with suppress(httpx.TransportError):
@@ -62,7 +62,7 @@ def test_acknowledged_events_survive_a_kill(impressions, tmp_path):
             list(senders.map(send, batches))
         assert process.wait() == -signal.SIGKILL
 
-    state, log = re.search(r"events go to (\S+),", said)[1], str(tmp_path / "log.parquet")
+    state, log = re.search(r"events go to (\S+),", pending)[1], str(tmp_path / "log.parquet")
     with running(tmp_path, "--state", state) as (process, client, _):
         assert CliRunner().invoke(app, ["events", state, "--out", log]).exit_code == 0
         kept = pq.read_table(log)["event_id"].to_pylist()

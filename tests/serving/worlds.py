@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 import deeptimestream as dts
-from deeptimestream.network import Network
+from deeptimestream.nn.network import Network
 from deeptimestream.units import SECOND
 
 LOGGED = 1_200

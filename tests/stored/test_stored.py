@@ -32,7 +32,7 @@ def assert_same(scores, wanted):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_scores_as_it_did_and_can_be_saved_and_updated(stored, name, monkeypatch):
-    monkeypatch.setattr("deeptimestream.evaluation.model_report.model_report", lambda *_: "")
+    monkeypatch.setattr("deeptimestream.reports.model_report.model_report", lambda *_: "")
     folder, wanted = stored / "models" / name, expected(stored, name)
     inputs, model = stored / "inputs" / wanted["inputs"], dts.load(folder)
     candidates, live = inputs / "candidates.csv", inputs / "live.csv"

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import deeptimestream as dts
 from deeptimestream.cli import app
-from deeptimestream.evaluation.comparison import Comparison, recommend
-from deeptimestream.training import compare as comparing
+from deeptimestream.comparison import compare as comparing
+from deeptimestream.comparison.results import Comparison, recommend
 
 GRID = {"bases": "dnn", "dynamics": "jump", "seeds": 2, "epochs": 1, "progress": False}
 WORLD = dts.simulate(users=100, items=60, events=3_000)

@@ -12,14 +12,14 @@ from tiny import is_mapped
 from training.processes import run, write_log
 
 import deeptimestream as dts
-from deeptimestream import disk, index
-from deeptimestream.arrays import save_array
-from deeptimestream.counters import counter
-from deeptimestream.data import vocabulary
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TEST, TRAIN
-from deeptimestream.reading import parquet, sources
-from deeptimestream.training import plan
+from deeptimestream.features import counter, vocabulary
+from deeptimestream.reading import sources
+from deeptimestream.reading.formats import parquet
+from deeptimestream.sampling import sampler
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.splits import TEST, TRAIN
+from deeptimestream.storage import disk, index
+from deeptimestream.storage.arrays import save_array
 
 QUICK = {"base": "dnn", "epochs": 1, "progress": False}
 
@@ -30,7 +30,7 @@ def test_a_sort_on_disk_is_the_stable_sort(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "_SORT_BYTES", 10**6)
     monkeypatch.delattr(disk, "stable_order")
     with disk.scratch(tmp_path / "out", "200MB"):
-        order = disk.keeper_for(50_000).order(*keys)
+        order = disk.store_for(50_000).order(*keys)
     assert np.array_equal(order, np.lexsort(keys[::-1]))
     assert not list(tmp_path.iterdir())
 
@@ -63,7 +63,7 @@ def test_working_in_blocks_on_disk_changes_nothing(tmp_path, monkeypatch, impres
 
 
 def forbid_indexing(monkeypatch):
-    monkeypatch.delattr(disk.OnDisk, "order")
+    monkeypatch.delattr(disk.DiskStore, "order")
     monkeypatch.delattr(counter, "_fill_checkpoints")
 
 
@@ -161,12 +161,12 @@ def test_large_files_are_read_on_disk(prepared, monkeypatch):
 
 
 def test_an_epoch_reads_a_window_of_the_log_at_a_time_however_few_its_events(monkeypatch):
-    monkeypatch.setattr(plan, "WINDOW", 5_000)
-    monkeypatch.setattr(plan, "BLOCKS_A_WINDOW", 5)
+    monkeypatch.setattr(sampler, "WINDOW", 5_000)
+    monkeypatch.setattr(sampler, "BLOCKS_A_WINDOW", 5)
     log = dts.simulate(users=2_000, items=40, events=50_000).log
     dataset = Dataset(log, dts.Settings())
     for part in TRAIN, TEST:  # most events, and a few of each user's
-        made = plan.Plan(dataset, dataset.settings, dataset.events(part))
+        made = sampler.BatchSampler(dataset, dataset.settings, dataset.events(part))
         order = np.concatenate(made.epoch(1))
         assert sorted(order) == list(range(len(order)))
         pages = np.unique(made.events[made._starts[order[: len(order) // 10]]] // 100)
@@ -182,7 +182,7 @@ def test_a_full_disk_is_named():
 
 def test_blocks_that_would_not_fit_the_first_ones_type_are_refused():
     with pytest.raises(TypeError, match="int32"):
-        disk.OnDisk().join([[np.zeros(3, np.int32)], [np.zeros(3, np.int64)]])
+        disk.DiskStore().join([[np.zeros(3, np.int32)], [np.zeros(3, np.int64)]])
 
 
 def test_a_few_values_are_found_among_many():

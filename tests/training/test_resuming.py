@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training.processes import SMALL, run, scores, start, wait_for_checkpoint, write_log
 
 import deeptimestream as dts
-from deeptimestream.training import loop, plan
+from deeptimestream.sampling import sampler
+from deeptimestream.training import loop
 from deeptimestream.training.checkpoints import Checkpoints
 
 LOG = dts.simulate(users=60, items=40, events=1_500).log
@@ -146,7 +147,7 @@ def test_another_devices_plan_is_refused_and_naming_the_batch_size_resumes(tmp_p
     stop_after(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt):
         dts.train(LOG, **options)
-    monkeypatch.setattr(plan.Plan, "_default_batch_size", lambda *_: 300)
+    monkeypatch.setattr(sampler.BatchSampler, "_default_batch_size", lambda *_: 300)
     size = expected["train"]["batch_size"]
     with pytest.raises(dts.InputError, match=f"had batch_size = {size}, and this one has 300"):
         dts.train(LOG, **options)

@@ -10,10 +10,10 @@ import pytest
 from training.processes import SMALL, free_port, scores, start, wait_for_checkpoint, write_log
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TRAIN
-from deeptimestream.training.plan import Plan
-from deeptimestream.training.team import Team
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TRAIN
+from deeptimestream.training.distributed.group import ProcessGroup
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
@@ -55,31 +55,33 @@ def test_gradients_are_summed_with_an_idle_process_and_no_thread_is_left():
 def test_a_round_is_dealt_out_whole_and_evenly(processes):
     log = dts.simulate(users=400, items=60, events=8_000, user_skew=1.5).log
     dataset = Dataset(log, dts.Settings(batch_size=1024))
-    plan = Plan(dataset, dataset.settings, dataset.events(TRAIN))
+    sampler = BatchSampler(dataset, dataset.settings, dataset.events(TRAIN))
     dealt, spreads = [], []
-    for runs in plan.epoch(1, processes):
-        shares = [plan.share(runs, rank, processes) for rank in range(processes)]
-        samples = [len(plan.step(share, 0).label) for share in shares]
+    for runs in sampler.epoch(1, processes):
+        shares = [sampler.share(runs, rank, processes) for rank in range(processes)]
+        samples = [len(sampler.step(share, 0).label) for share in shares]
         dealt += shares
         spreads.append(np.ptp(samples) / np.mean(samples))
-    assert sorted(np.concatenate(dealt)) == sorted(np.concatenate(plan.epoch(1)))
+    assert sorted(np.concatenate(dealt)) == sorted(np.concatenate(sampler.epoch(1)))
     assert np.mean(spreads) < 0.1
 
 
 @pytest.fixture
 def join(monkeypatch):
-    """`Team.join` as the second of two processes, on a machine with mock GPUs."""
+    """`ProcessGroup.join` as the second of two processes, on a machine with mock GPUs."""
 
     def join(device, gpus=2, **environment):
         launch = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
         for name, value in (launch | environment).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-        return str(Team.join(device).device)
+        return str(ProcessGroup.join(device).device)
 
     monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
-    monkeypatch.setattr("deeptimestream.training.team.atexit", mock.Mock())
-    monkeypatch.setattr("deeptimestream.training.team.dist", mock.Mock(is_initialized=bool))
+    monkeypatch.setattr("deeptimestream.training.distributed.group.atexit", mock.Mock())
+    monkeypatch.setattr(
+        "deeptimestream.training.distributed.group.dist", mock.Mock(is_initialized=bool)
+    )
     return join
 
 
@@ -110,9 +112,9 @@ def test_a_lost_worker_stops_the_run_which_resumes_with_no_shared_disk(together,
     folder, outs = together[0], [tmp_path / node / "model" for node in "ab"]
 
     def start_both(*options):
-        team = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         return [
-            start("train", folder / "events", "--out", out, *SMALL, *options, RANK=rank, **team)
+            start("train", folder / "events", "--out", out, *SMALL, *options, RANK=rank, **group)
             for rank, out in zip("01", outs, strict=True)
         ]
 

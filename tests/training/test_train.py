@@ -11,13 +11,13 @@ import torch
 from tiny import T0, World, clubs, event, random_model, table, world
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TEST, TRAIN
 from deeptimestream.evaluation.metrics import auc, calibration
 from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.stream.stream import DYNAMICS
-from deeptimestream.scoring import score_rows
-from deeptimestream.training.plan import Plan
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TEST, TRAIN
+from deeptimestream.scoring.scores import score_rows
 from deeptimestream.units import DAY, SECOND, YEAR
 
 CLICK_PROTOCOLS = [{}, {"negatives": "concurrent"}, {"protocol": "paper"}]
@@ -84,8 +84,8 @@ def test_after_the_feed_stops_scores_stay_calibrated_and_rank_no_worse_than_the_
         model = on_impressions(dynamics)
         rows, label = model.dataset.held_out(TEST)
         stopped = np.full(len(label), model.record.held_out_from)
-        rows = rows._replace(time=rows.time + silence, known_until=stopped)
-        found[dynamics] = score_rows(model.network, model.feed, rows)
+        rows = rows._replace(time=rows.time + silence, as_of=stopped)
+        found[dynamics] = score_rows(model.network, model.feature_store, rows)
     assert 0.75 < calibration(label, found["jump"]) < 1.3
     assert auc(label, found["jump"]) > auc(label, found["none"])
 
@@ -105,8 +105,11 @@ def test_no_training_step_owes_anything_to_the_validation_and_test_periods(setti
 
     def steps(log):
         dataset = Dataset(log, settings)
-        plan = Plan(dataset, settings, dataset.events(TRAIN))
-        return [plan.sample(), *(plan.step(runs, n) for n, runs in enumerate(plan.epoch(1)))]
+        sampler = BatchSampler(dataset, settings, dataset.events(TRAIN))
+        return [
+            sampler.sample(),
+            *(sampler.step(runs, n) for n, runs in enumerate(sampler.epoch(1))),
+        ]
 
     later = log.time >= np.sort(log.time)[int(0.8 * len(log))]
     other = replace(
@@ -133,7 +136,7 @@ def test_the_safe_start_scores_as_its_base_does(base, dynamics):
     wrapped = dts.train(
         log, init_from=alone, dynamics=dynamics, fusion=fusion, epochs=0, progress=False
     )
-    expected = score_rows(alone.network, alone.feed, alone.dataset.held_out(TEST).rows)
+    expected = score_rows(alone.network, alone.feature_store, alone.dataset.held_out(TEST).rows)
     assert wrapped.network.stream is not None
     np.testing.assert_allclose(scores_of(wrapped), expected, atol=1e-6)
 

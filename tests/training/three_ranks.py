@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 import deeptimestream as dts
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.splits import TRAIN
-from deeptimestream.training.gradients import GradientPool
-from deeptimestream.training.plan import Plan
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TRAIN
+from deeptimestream.training.distributed.gradients import GradientPool
+from deeptimestream.training.distributed.group import ProcessGroup
 from deeptimestream.training.start import new_network
-from deeptimestream.training.team import Team
 from deeptimestream.training.trainer import Trainer
 
 
@@ -26,17 +26,17 @@ def gradients(network):
     return [0 * p if p.grad is None else p.grad.to_dense() for p in network.parameters()]
 
 
-team = Team.join("cpu")
+group = ProcessGroup.join("cpu")
 dataset = Dataset(dts.simulate(users=40, items=300, events=900).log, dts.Settings(base="dnn"))
-plan = Plan(dataset, dataset.settings, dataset.events(TRAIN))
-steps = [plan.step(runs, 0) for runs in plan.epoch(1)[:2]]
-network = new_network(dataset, dataset.settings, plan.span)
+sampler = BatchSampler(dataset, dataset.settings, dataset.events(TRAIN))
+steps = [sampler.step(runs, 0) for runs in sampler.epoch(1)[:2]]
+network = new_network(dataset, dataset.settings, sampler.span)
 alone = [copy.deepcopy(network) for _ in range(3)]
 losses = [Trainer(n, 1, 1).backward(step) for n, step in zip(alone, steps, strict=False)]
 
-idle = team.rank == 2
-loss = torch.zeros(()) if idle else Trainer(network, 1, 1).backward(steps[team.rank])
-loss, samples, stopping = GradientPool(team, network).sum(loss, 10**team.rank, idle)
+idle = group.rank == 2
+loss = torch.zeros(()) if idle else Trainer(network, 1, 1).backward(steps[group.rank])
+loss, samples, stopping = GradientPool(group, network).sum(loss, 10**group.rank, idle)
 
 assert (samples, stopping) == (111, True)
 torch.testing.assert_close(loss, sum(losses))

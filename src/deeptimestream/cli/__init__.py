@@ -9,7 +9,7 @@ import typer
 from deeptimestream.cli import compare, demo, export, models, reading, serving, training
 from deeptimestream.cli.output import note
 from deeptimestream.errors import InputError
-from deeptimestream.signals import unwinding_on_sigterm
+from deeptimestream.storage.signals import unwinding_on_sigterm
 
 app = typer.Typer(
     help="Deep Time-Stream: click-through prediction that knows what time it is.",

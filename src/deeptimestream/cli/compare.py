@@ -56,11 +56,11 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Find out whether time helps on a log, and which model to use."""
-    from deeptimestream.disk import scratch
-    from deeptimestream.evaluation.comparison import KEY
-    from deeptimestream.evaluation.page import REPORT
-    from deeptimestream.training.compare import BASES, DYNAMICS, compare, plan_runs
-    from deeptimestream.training.compare_folder import RESULTS, ComparisonFolder
+    from deeptimestream.comparison.compare import BASES, DYNAMICS, compare, plan_runs
+    from deeptimestream.comparison.folder import RESULTS, ComparisonFolder
+    from deeptimestream.comparison.results import KEY
+    from deeptimestream.reports.page import REPORT
+    from deeptimestream.storage.disk import scratch
 
     # A --config file made for `dts train` may name a base and dynamics.
     configured = settings.pop("base", BASES), settings.pop("dynamics", DYNAMICS)

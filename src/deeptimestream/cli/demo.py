@@ -8,8 +8,8 @@ import typer
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.errors import InputError
-from deeptimestream.folders import check_replaceable, checksum_of
-from deeptimestream.outputs import locked
+from deeptimestream.storage.folders import check_replaceable, checksum_of
+from deeptimestream.storage.outputs import locked
 from deeptimestream.units import HOUR, format_time
 
 _LOG, _MODEL = "simulated_events.csv", "model"
@@ -21,9 +21,9 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate a log, train on it with and without time, and rank for one user by day and night."""
-    from deeptimestream.data.simulator import END, simulate
     from deeptimestream.evaluation.metrics import rela_impr
-    from deeptimestream.model_folder import MARKER
+    from deeptimestream.log.simulator import END, simulate
+    from deeptimestream.model.folder import MARKER
     from deeptimestream.reading import read_events, write_table
     from deeptimestream.training.train import train
 

@@ -17,10 +17,10 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as ONNX, and check in onnxruntime that its scores are the same."""
-    from deeptimestream.disk import scratch
     from deeptimestream.exporting import folder as exported
-    from deeptimestream.folders import check_replaceable
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
+    from deeptimestream.storage.disk import scratch
+    from deeptimestream.storage.folders import check_replaceable
 
     check_replaceable(out, exported.MARKER)
     with scratch(out):

@@ -31,7 +31,7 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model on those of the events that it has not learned from."""
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
 
     model = load(folder, device)
     metrics = model.evaluate(model.read(events, items=items, users=users), frozen)
@@ -51,11 +51,11 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Score candidates. Each row sees only the events before its own time."""
-    from deeptimestream.disk import scratch
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
     from deeptimestream.reading import write_table
-    from deeptimestream.reading.echo import rows_as_given, with_scores
-    from deeptimestream.reading.writing import check_table_output
+    from deeptimestream.reading.formats.writing import check_table_output
+    from deeptimestream.reading.passthrough import rows_as_given, with_scores
+    from deeptimestream.storage.disk import scratch
 
     check_table_output(out, [folder, candidates, *(events or ())])
     with scratch(out):
@@ -86,7 +86,7 @@ def rank(
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the whole catalogue for one user at one time."""
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
     from deeptimestream.reading.description import find_strays
     from deeptimestream.reading.live import as_id
     from deeptimestream.units import format_time
@@ -101,7 +101,7 @@ def rank(
             f"Ranking at {format_time(model.newest_event)}: {strays.late:,} later events are too few "
             "and too far ahead to trust. Pass --at to rank after them."
         )
-    if model.feed.entities.users.code_of(as_id(user, "--user")) < 0:
+    if model.feature_store.entities.users.code_of(as_id(user, "--user")) < 0:
         note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]

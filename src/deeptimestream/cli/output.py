@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from deeptimestream.evaluation.record import Metrics
 from deeptimestream.evaluation.tables import NOT_CLICK_RATES, left_out_note, metrics_table
-from deeptimestream.record import Metrics
 from deeptimestream.terminal import printable
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deeptimestream.cli.output import note, show, show_json
-from deeptimestream.data.schema import DateOrder, Decimal, TimeUnit
+from deeptimestream.log.schema import DateOrder, Decimal, TimeUnit
 from deeptimestream.settings import Settings
 
 if TYPE_CHECKING:
-    from deeptimestream.data.log import EventLog
+    from deeptimestream.log.event_log import EventLog
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
@@ -136,8 +136,8 @@ def datasets(
     """List the public data sets, or download one and print its folder."""
     from dataclasses import asdict
 
-    from deeptimestream.outputs import locked
-    from deeptimestream.reading.datasets import DATASETS, download
+    from deeptimestream.reading.downloads import DATASETS, download
+    from deeptimestream.storage.outputs import locked
 
     if name:
         with locked(out) if out else nullcontext():

@@ -11,7 +11,7 @@ import typer
 
 from deeptimestream.cli.output import note
 from deeptimestream.errors import InputError
-from deeptimestream.folders import RUN_INSIDE, check_replaceable
+from deeptimestream.storage.folders import RUN_INSIDE, check_replaceable
 
 _PANEL = "Running"
 Out = Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")]
@@ -35,8 +35,8 @@ TensorBoard = Annotated[
 
 
 @dataclass(frozen=True)
-class Site:
-    leads: bool  # under torchrun, one process prints and writes
+class CommandContext:
+    is_main: bool  # under torchrun, one process prints and writes
     scratch: Path
     run_folder: Path
 
@@ -44,13 +44,13 @@ class Site:
 @contextmanager
 def working_on(
     out: Path, inputs: list[Path], tensorboard: Path | None, resume: bool, memory_limit: str | None
-) -> Iterator[Site]:
+) -> Iterator[CommandContext]:
     """Lock `out`. The run folder outlives the block only if that fails with something to resume."""
-    from deeptimestream.disk import scratch
-    from deeptimestream.model_folder import MARKER
-    from deeptimestream.record import CURVES
+    from deeptimestream.evaluation.record import CURVES
+    from deeptimestream.model.folder import MARKER
+    from deeptimestream.storage.disk import scratch
     from deeptimestream.training.checkpoints import checkpoints_in, remove_checkpoints
-    from deeptimestream.training.team import launched_rank
+    from deeptimestream.training.distributed.group import launched_rank
 
     check_replaceable(out, MARKER, inputs)
     filled = out / "log" if (out / MARKER).exists() else out
@@ -58,9 +58,9 @@ def working_on(
         raise InputError(f"--tensorboard lies in {filled}, which the model needs. Put it beside.")
     rank, folder = launched_rank() or 0, _run_folder(out.resolve())
     with scratch(out, memory_limit, rank) as scratch_folder:
-        site = Site(rank == 0, scratch_folder, folder)
-        if not site.leads:
-            yield site
+        context = CommandContext(rank == 0, scratch_folder, folder)
+        if not context.is_main:
+            yield context
             return
         if checkpoints_in(folder) and not resume:
             note(f"Starting afresh. To use the checkpoint in {folder}, stop now and add --resume.")
@@ -68,7 +68,7 @@ def working_on(
             if out.exists():  # whoever may not read it may not read its successor's checkpoints
                 folder.mkdir(exist_ok=True)
                 folder.chmod(0o700)
-            yield site
+            yield context
             remove_checkpoints(folder)
         except (KeyboardInterrupt, OSError):
             if checkpoints_in(folder):

@@ -43,7 +43,7 @@ def serve(
     """Score over HTTP, and take events as they happen."""
     import torch
 
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
 
     try:
         from deeptimestream.serving import server
@@ -71,9 +71,9 @@ def events(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a server's events as a log, for `dts update`. The server may be running."""
-    from deeptimestream.outputs import locked
-    from deeptimestream.reading.writing import check_table_output, write_table
+    from deeptimestream.reading.formats.writing import check_table_output, write_table
     from deeptimestream.serving.journal import stored_events
+    from deeptimestream.storage.outputs import locked
 
     check_table_output(out, [state])
     with locked(out):

@@ -11,11 +11,11 @@ from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_on
 from deeptimestream.cli.settings import Device, takes_settings
-from deeptimestream.folders import check_replaceable
+from deeptimestream.storage.folders import check_replaceable
 from deeptimestream.units import format_time
 
 if TYPE_CHECKING:
-    from deeptimestream.model import Model
+    from deeptimestream.model.model import Model
 
 
 @reads_events
@@ -25,8 +25,8 @@ def prepare(
     as_json: JsonFlag = False,
 ) -> None:
     """Read and index a large log once. `train` and `compare` take the folder in its place."""
-    from deeptimestream.data.prepared import MARKER
-    from deeptimestream.disk import scratch
+    from deeptimestream.log.prepared import MARKER
+    from deeptimestream.storage.disk import scratch
     from deeptimestream.training.prepare import prepare
 
     check_replaceable(out, MARKER, read.inputs)
@@ -58,33 +58,33 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on a log, and test it on the newest events."""
-    from deeptimestream.model import load
+    from deeptimestream.model.model import load
     from deeptimestream.training.train import train
 
     limit = read.options.get("memory_limit")
-    with working_on(out, read.inputs, tensorboard, resume, limit) as site:
+    with working_on(out, read.inputs, tensorboard, resume, limit) as context:
         started = time.perf_counter()
         base = None if init_from is None else load(init_from)
         tables = {name: read.options.get(name) for name in ("items", "users")}
         if base and read.options.keys() <= {*tables, "memory_limit"}:  # read as its own log was
             log = base.read(read.events, **tables, anew=True)
         else:
-            log = read(folder=site.scratch)
+            log = read(folder=context.scratch)
         reading_seconds = time.perf_counter() - started
-        if site.leads:
+        if context.is_main:
             note_understood(log, settings)
         model = train(
             log,
             init_from=base,
             refit=refit,
             device=device,
-            run_folder=site.run_folder,
+            run_folder=context.run_folder,
             resume=resume,
             checkpoint_every=checkpoint_every,
             tensorboard=tensorboard,
             **settings,
         )
-        if not site.leads:
+        if not context.is_main:
             return
         model.metrics["train"]["prepare_seconds"] += reading_seconds
         model.save(out)
@@ -116,7 +116,7 @@ def update(
     from deeptimestream.training.update import update
 
     inputs = [*events, *filter(None, [items, users])]
-    with working_on(out, inputs, tensorboard, resume, memory_limit) as site:
+    with working_on(out, inputs, tensorboard, resume, memory_limit) as context:
         model = update(
             folder,
             events,
@@ -124,12 +124,12 @@ def update(
             users=users,
             learning_rate=learning_rate,
             device=device,
-            run_folder=site.run_folder,
+            run_folder=context.run_folder,
             resume=resume,
             checkpoint_every=checkpoint_every,
             tensorboard=tensorboard,
         )
-        if not site.leads:
+        if not context.is_main:
             return
         model.save(out)
     done = model.metrics["update"]

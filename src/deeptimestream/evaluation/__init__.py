@@ -1,1 +1,1 @@
-"""Metrics, reference rankers and the report."""
+"""Metrics, baselines, slices, and the checks on whether a figure can be trusted."""

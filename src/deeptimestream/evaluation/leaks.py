@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array, changes, stable_order
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.vocabulary import plain
-from deeptimestream.disk import keeper_for
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import auc
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.storage.arrays import Array, changes, stable_order
+from deeptimestream.storage.arrow import plain
+from deeptimestream.storage.disk import store_for
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, format_duration
 
 _SAMPLE = 500_000  # events, of whole users
@@ -45,7 +45,7 @@ def refuse_leaks(log: EventLog) -> None:
 def find_leak(log: EventLog) -> str | None:
     """The cause and the way out, if the log gives its labels away."""
     every = max(len(log) // _SAMPLE, 1)
-    rows = keeper_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE]
+    rows = store_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE]
     if len(rows) < _ENOUGH:
         return None
     repeats = _repeats(log, rows)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from deeptimestream.arrays import in_memory
-from deeptimestream.disk import on_disk
+from deeptimestream.storage.columns import in_memory
+from deeptimestream.storage.disk import on_disk
 
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int64]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.arrays import Array, ranges
-from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.dataset import Dataset, Samples
 from deeptimestream.evaluation.metrics import auc, gauc
+from deeptimestream.features.counter import NEVER
+from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.storage.arrays import Array, ranges
 from deeptimestream.units import DAY, HOUR, MINUTE, WEEK
 
 BLOCK = 128  # even, so that a click stays with its negative
@@ -56,7 +56,7 @@ def slices(dataset: Dataset, samples: Samples, new_after: int | None = None) -> 
     if new_after is None:
         is_new = dataset.entities.bags["item_id"].take(item).rows == 0
     else:
-        is_new = dataset.born[item] > new_after
+        is_new = dataset.first_seen[item] > new_after
     return Slices(_group(high - low, LENGTHS), _group(gap, GAPS), _group(is_new, ITEMS))
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.batches import Rows
-from deeptimestream.data.dataset import Dataset, Samples
-from deeptimestream.data.splits import TEST
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.splits import TEST
+from deeptimestream.storage.arrays import Array
 
 NO_TEST_PERIOD = (
     "Each user's last event tests, so the test rows overlap the training period in time and there "
@@ -27,10 +27,10 @@ class FrozenTest(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, events: Array, since: int) -> "FrozenTest":
-        live = dataset.samples(events, TEST, keep=dataset.keep, catalogue_at=since)
+        live = dataset.samples(events, TEST, store=dataset.store, catalogue_at=since)
         return cls(live, live._replace(rows=frozen_at(live.rows, since)))
 
 
-def frozen_at(rows: Rows, time: int) -> Rows:
+def frozen_at(rows: Candidates, time: int) -> Candidates:
     """The same rows, with every event from `time` on hidden from their counts and histories."""
-    return rows._replace(known_until=np.minimum(rows.time, time))
+    return rows._replace(as_of=np.minimum(rows.time, time))

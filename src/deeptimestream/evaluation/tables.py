@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from deeptimestream.record import Metrics
+from deeptimestream.evaluation.record import Metrics
+from deeptimestream.settings import NO_STREAM
 
 METRIC_NAMES = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
 COUNT_NAMES = {"rows": "rows", "clicks": "clicks", "gauc_users": "users in GAUC"}
 NOT_CLICK_RATES = "Negatives were sampled, so scores rank items but are not click rates."
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]  # the first cell names the row
     marked: str | None = None  # the name of a row to draw the eye to
@@ -46,7 +47,9 @@ def left_out_note(part: str, metrics: Metrics) -> str:
     )
 
 
-def metrics_table(parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None) -> Table:
+def metrics_table(
+    parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None
+) -> TextTable:
     """A row for each part. Calibration means something on impressions only."""
     header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled]
     header += COUNT_NAMES.values()
@@ -54,4 +57,8 @@ def metrics_table(parts: Mapping[str, Metrics], labelled: bool, marked: str | No
         [part, *metric_cells(of), *[number(of["calibration"])] * labelled, *count_cells(of)]
         for part, of in parts.items()
     ]
-    return Table(header, rows, marked)
+    return TextTable(header, rows, marked)
+
+
+def model_name(base: str, dynamics: str) -> str:
+    return f"{base} alone" if dynamics == NO_STREAM else f"{base} + {dynamics}"

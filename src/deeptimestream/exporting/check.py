@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.feed import Moments
-from deeptimestream.data.timelines import Segment
 from deeptimestream.errors import InputError
 from deeptimestream.exporting.inputs import describe_inputs
-from deeptimestream.model import Model
-from deeptimestream.scoring import score_items
+from deeptimestream.features.store import Queries
+from deeptimestream.features.timelines import Segment
+from deeptimestream.model.model import Model
+from deeptimestream.scoring.scores import score_items
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, YEAR
 
 TOLERANCE = 1e-4
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
 
 def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, wait: int) -> Trial:
     """A user with made-up events, scored `wait` after the last moment that the snapshot hides."""
-    random, entities = np.random.default_rng(clicks), model.feed.entities
+    random, entities = np.random.default_rng(clicks), model.feature_store.entities
     settled = model.newest_event + round(model.settings.feedback_delay * SECOND)
     time, user = np.array([settled + wait]), random.integers(len(entities.users), size=1)
     # Few items, so that candidates have been met before.
@@ -36,8 +36,8 @@ def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, 
     then = model.newest_event - np.geomspace(90 * DAY, SECOND, events).astype(np.int64)
     label = np.arange(events) % 2 if model.schema.labelled else None
     segment = Segment.of_sorted(user.repeat(events), met, then, label, entities.category)
-    feed = replace(model.feed, for_users=[segment])
-    timelines, (low,), (high,) = feed.histories(Moments(user, time, time))
+    feature_store = replace(model.feature_store, for_users=[segment])
+    timelines, (low,), (high,) = feature_store.histories(Queries(user, time, time))
 
     request = {"time": time, "item": item, "event_item": met, "event_time": then}
     request |= {"history_item": timelines.item[low:high], "history_time": timelines.time[low:high]}
@@ -54,7 +54,7 @@ def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, 
         request["context_weights"] = np.tile(context.weights, (candidates, 1))
     return Trial(
         {name: request[name].astype(kind.dtype) for name, kind in describe_inputs(model).items()},
-        score_items(model.network, feed, user[0], item, time[0], context),
+        score_items(model.network, feature_store, user[0], item, time[0], context),
     )
 
 

@@ -1,4 +1,4 @@
-"""`Feed.counts` for one user, in operations that ONNX has. The export checks the two agree.
+"""`FeatureStore.counts` for one user, in operations that ONNX has. The export checks the two agree.
 
 A state is a row of the modes' sums, the minutes since the last and the first event, and whether
 there is any. Users' states come from the events in a request, and items' from a snapshot.
@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptimestream.arrays import Array
-from deeptimestream.counters.counter import NEVER, NO_SUBKEY, Reading
-from deeptimestream.counters.features import RHYTHM_MASS, SCALE
-from deeptimestream.data.feed import SILENCES, Feed
+from deeptimestream.features.count_features import RHYTHM_MASS, SCALE
+from deeptimestream.features.counter import NEVER, NO_SUBKEY, Reading
+from deeptimestream.features.store import SILENCES, FeatureStore
 from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.ops.reference.modes import decay, wave
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import DAY, MINUTE
 
 MODES, DECAYS = DEFAULT_MODES.count, DEFAULT_MODES.decays
@@ -25,13 +25,13 @@ _TABLE, _SCALE, _SILENCES = (
 )
 
 
-def snapshot(feed: Feed) -> dict[str, Array]:
+def snapshot(feature_store: FeatureStore) -> dict[str, Array]:
     """Items' states once the feed has ended. The last row stands for every new item."""
-    pulse = feed.pulse(np.array([NEVER]))
-    if not feed.settings.item_stream:
-        return {"pulse": pulse}
-    (segment,), items = feed.for_items, np.arange(len(feed.entities.items) + 1)
-    now, states = pulse.repeat(len(items)), []
+    watermark = feature_store.watermark(np.array([NEVER]))
+    if not feature_store.settings.item_stream:
+        return {"pulse": watermark}
+    (segment,), items = feature_store.for_items, np.arange(len(feature_store.entities.items) + 1)
+    now, states = watermark.repeat(len(items)), []
     for timelines in (segment.clicks, segment.shown):
         if timelines is not None:
             reading = Reading.empty(len(items))
@@ -39,7 +39,7 @@ def snapshot(feed: Feed) -> dict[str, Array]:
             seen = reading.first != NEVER
             ages = [(now - np.where(seen, t, now)).clip(0) for t in (reading.last, reading.first)]
             states.append(np.column_stack([reading.sums, *np.divide(ages, MINUTE), seen]))
-    return {"pulse": pulse, "item_counts": np.stack(states, axis=1).astype(np.float32)}
+    return {"pulse": watermark, "item_counts": np.stack(states, axis=1).astype(np.float32)}
 
 
 def state(counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def features(states: Tensor, time: Tensor) -> Tensor:
     return torch.cat([sums[:, :DECAYS].log1p(), rhythms, ages.log1p(), seen], dim=1) * _SCALE
 
 
-def clock_features(time: Tensor, pulse: Tensor) -> Tensor:
-    silence = (time - pulse).float()[:, None] / MINUTE
+def clock_features(time: Tensor, watermark: Tensor) -> Tensor:
+    silence = (time - watermark).float()[:, None] / MINUTE
     hour = (time % DAY).float()[:, None] * (2 * math.pi / DAY)
     return torch.cat([silence / (silence + _SILENCES), hour.cos(), hour.sin()], dim=1)

@@ -12,8 +12,8 @@ from deeptimestream.errors import missing_extra
 from deeptimestream.exporting.counts import snapshot
 from deeptimestream.exporting.graph import Graph
 from deeptimestream.exporting.inputs import describe_inputs
-from deeptimestream.folders import replacing
-from deeptimestream.model import Model, load
+from deeptimestream.model.model import Model, load
+from deeptimestream.storage.folders import replacing
 
 FORMAT = 1
 MARKER = "dts-export.json"
@@ -32,7 +32,7 @@ def export(model: Model | str | PathLike[str], out: str | PathLike[str]) -> dict
     model = model if isinstance(model, Model) else load(model)
     settings, inputs = model.settings, describe_inputs(model)
     with replacing(Path(out), MARKER, optional=["model.onnx.data"]) as folder:
-        counts = snapshot(model.feed) if "pulse" in inputs else {}
+        counts = snapshot(model.feature_store) if "pulse" in inputs else {}
         convert(Graph(model), inputs, folder / "model.onnx")
         description = {
             "format": FORMAT,
@@ -50,7 +50,7 @@ def export(model: Model | str | PathLike[str], out: str | PathLike[str]) -> dict
 
 def _vocabularies(model: Model) -> dict[str, list[Any]]:
     """A field's `first_row` stands for unknown, and its values follow."""
-    items = model.feed.entities.items
+    items = model.feature_store.entities.items
     vocabularies: dict[str, list[Any]] = {"items": items.names(np.arange(len(items)))}
     for table in ("profile", "context"):
         if vocabulary := model.vocabularies.get(table):

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.data.entities import ITEM_TABLES, UNKNOWN
-from deeptimestream.data.feed import USER_GRACE
 from deeptimestream.exporting.counts import clock_features, features, state
-from deeptimestream.model import Model
+from deeptimestream.features.entities import ITEM_TABLES, UNKNOWN
+from deeptimestream.features.store import USER_GRACE
+from deeptimestream.model.model import Model
 from deeptimestream.nn.embeddings import embed
 from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.interface import Timing
@@ -28,7 +28,7 @@ class Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
-        entities, tables = model.feed.entities, self.network.tables
+        entities, tables = model.feature_store.entities, self.network.tables
         codes = np.append(np.arange(len(entities.items)), UNKNOWN)
         names = [name for name in ITEM_TABLES if name in tables]
         bags = [list(map(torch.from_numpy, entities.bags[name].take(codes))) for name in names]
@@ -65,8 +65,8 @@ class Graph(nn.Module):
         return (rows * request[f"{table}_weights"].unsqueeze(-1)).sum(-2)
 
     def _with_counts(self, timing: Timing, request: Request) -> Timing:
-        time, pulse, item = request["time"], request["pulse"], request["item"]
-        now = time.minimum(torch.cat([pulse, timing.event_time]).amax(0) + USER_GRACE)
+        time, watermark, item = request["time"], request["pulse"], request["item"]
+        now = time.minimum(torch.cat([watermark, timing.event_time]).amax(0) + USER_GRACE)
         # One more event, too late to count, so that no extreme is taken over nothing.
         spare = torch.zeros_like(time)
         then, met = (
@@ -89,6 +89,6 @@ class Graph(nn.Module):
                 by_candidate.append(features(request["item_counts"][:, kind], time))
         return timing._replace(
             now=now,
-            query_counts=torch.cat([*by_moment, clock_features(time, pulse)], dim=1),
+            query_counts=torch.cat([*by_moment, clock_features(time, watermark)], dim=1),
             candidate_counts=torch.cat(by_candidate, dim=1),
         )

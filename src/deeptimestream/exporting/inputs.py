@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from deeptimestream.exporting.counts import STATE
-from deeptimestream.model import Model
+from deeptimestream.model.model import Model
 
 
 class Input(NamedTuple):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deeptimestream.arrays import Array
 from deeptimestream.errors import InputError
 from deeptimestream.ops.cpu.simd import LANES
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, WEEK, YEAR
 
 

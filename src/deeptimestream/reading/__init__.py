@@ -4,13 +4,13 @@
 one pass, and `assembly` numbers the ids and types the features.
 """
 
-from deeptimestream.reading.cells import feature_table
 from deeptimestream.reading.description import Description, describe
 from deeptimestream.reading.events import read_events
-from deeptimestream.reading.later import read_candidates, read_more
+from deeptimestream.reading.formats.writing import write_table
+from deeptimestream.reading.new_rows import read_candidates, read_more
+from deeptimestream.reading.parsing.cells import feature_table
+from deeptimestream.reading.parsing.times import parse_time
 from deeptimestream.reading.sources import Source
-from deeptimestream.reading.times import parse_time
-from deeptimestream.reading.writing import write_table
 
 __all__ = [
     "Description",

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.attributes import looked_up, refuse_changes
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.schema import Kind, Schema
-from deeptimestream.data.vocabulary import positions_in
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.features import decimal_mark, typed
+from deeptimestream.log.attributes import looked_up, refuse_changes
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.kinds import decimal_mark, typed
 from deeptimestream.reading.side_tables import SideTable
 from deeptimestream.reading.workspace import Spool, Workspace
+from deeptimestream.storage.arrow import positions_in
 
 _SAMPLE_VALUES = 5_000
 _DISTINCT_IDS = """
@@ -37,7 +37,7 @@ _SAMPLE = f"""
 
 
 @dataclass(frozen=True)
-class Entities:
+class NumberedIds:
     """The users or the items of a log."""
 
     ids: pa.Array
@@ -56,13 +56,13 @@ class Known(NamedTuple):
 
 def number_entities(
     space: Workspace, events: Spool, owner: str, side: SideTable | None
-) -> Entities:
+) -> NumberedIds:
     side_ids = pa.table({"id": side.ids if side else pa.array([], pa.string())})
     found = space.query(_DISTINCT_IDS, events=events.reader(id=owner), side=side_ids)
     ids = pa.chunked_array([batch["id"] for batch in found], pa.string()).combine_chunks()
     numbered = pa.table({"id": ids, "code": np.arange(len(ids), dtype=np.int32)})
 
-    codes = space.keep.zeros(events.rows, np.int32)
+    codes = space.store.zeros(events.rows, np.int32)
     for batch in space.query(_CODES, events=events.reader(id=owner), ids=numbered):
         codes[batch["row"].to_numpy()] = batch["code"].to_numpy()
 
@@ -77,10 +77,10 @@ def number_entities(
             earliest = given["value"].take(pc.index_in(numbered["code"], given["code"]))
             earliest = earliest.combine_chunks()
             texts[name] = pc.coalesce(texts[name], earliest) if name in texts else earliest
-    return Entities(ids, codes, texts, side, on_events)
+    return NumberedIds(ids, codes, texts, side, on_events)
 
 
-def refuse_unmatched(owner: str, entities: Entities, side: SideTable) -> None:
+def refuse_unmatched(owner: str, entities: NumberedIds, side: SideTable) -> None:
     active = np.zeros(len(entities.ids), bool)
     active[entities.codes] = True
     if len(entities.ids) == active.sum() + len(side.ids):
@@ -101,8 +101,8 @@ def sample_values(space: Workspace, column: pa.Array | pa.RecordBatchReader) -> 
 def assemble(
     space: Workspace,
     events: Spool,
-    users: Entities,
-    items: Entities,
+    users: NumberedIds,
+    items: NumberedIds,
     schema: Schema,
     known: Known | None = None,
 ) -> EventLog:
@@ -143,7 +143,7 @@ def _values_given(space: Workspace, events: Spool, field: str, codes: np.ndarray
 
 def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:
     chunks = chain([pa.array([], events.schema.field(name).type)], events.column(name))
-    return space.keep.join([chunk.to_numpy()] for chunk in chunks)[0]
+    return space.store.join([chunk.to_numpy()] for chunk in chunks)[0]
 
 
 def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
@@ -161,17 +161,17 @@ def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
             yield pa.record_batch(columns)
 
     layout = pa.schema([(name, cells.ARROW_TYPES[kind]) for name, kind in schema.context.items()])
-    return space.keep.table(layout, batches())
+    return space.store.table(layout, batches())
 
 
-def _attributes(owner: str, entities: Entities, schema: Schema, known: Known | None) -> pa.Table:
+def _attributes(owner: str, entities: NumberedIds, schema: Schema, known: Known | None) -> pa.Table:
     kinds: Mapping[str, Kind] = getattr(schema, f"{owner}_attributes")
     columns = {name: _attribute(owner, name, entities, schema, known) for name in kinds}
     return cells.table_of(columns, len(entities.ids))
 
 
 def _attribute(
-    owner: str, name: str, entities: Entities, schema: Schema, known: Known | None
+    owner: str, name: str, entities: NumberedIds, schema: Schema, known: Known | None
 ) -> pa.Array:
     """A value for each id. Rows that give an id another value than it has are refused."""
     feature, ids, side = f"{owner}:{name}", entities.ids, entities.side

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.data.log import EventLog
 from deeptimestream.errors import InputError
-from deeptimestream.reading.columns import as_text
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.reading.parsing.columns import as_text
 
 _SAMPLE_EVENTS = 500_000
 

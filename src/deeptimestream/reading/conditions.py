@@ -11,13 +11,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.columns import as_number_text, as_text, map_cells
-from deeptimestream.reading.names import key
-from deeptimestream.reading.sheet import Rows, Sheet
-from deeptimestream.reading.times import parse_time, read_times
+from deeptimestream.log.schema import Schema
+from deeptimestream.reading.formats.sheet import Sheet, SheetBatch
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.columns import as_number_text, as_text, map_cells
+from deeptimestream.reading.parsing.names import key
+from deeptimestream.reading.parsing.times import parse_time, read_times
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _QUOTED = r"""'[^']*'|"[^"]*"|`[^`]*`"""
@@ -119,7 +119,7 @@ class Condition:
     def columns(self, sheet: Sheet) -> list[str]:
         return [sheet.require(name, f"named by {self.option}") for name in self.names]
 
-    def holds(self, rows: Rows, schema: Schema) -> pa.Array:
+    def holds(self, rows: SheetBatch, schema: Schema) -> pa.Array:
         headers = {key(name): name for name in rows.batch.column_names}
 
         def test(each: Comparison) -> pa.Array:

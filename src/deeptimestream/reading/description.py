@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.schema import Kind, Schema
-from deeptimestream.data.splits import time_cuts
-from deeptimestream.disk import keeper_for
-from deeptimestream.reading.cells import quoted
-from deeptimestream.reading.sheet import BATCH_ROWS
-from deeptimestream.reading.times import zone
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.period import time_cuts
+from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.reading.formats.sheet import BATCH_ROWS
+from deeptimestream.reading.parsing.cells import quoted
+from deeptimestream.reading.parsing.times import zone
 from deeptimestream.reading.workspace import workspace
+from deeptimestream.storage.disk import store_for
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
 
 _STEPS = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
@@ -137,7 +137,7 @@ def describe(
 
 
 def find_strays(log: EventLog) -> Strays | None:
-    rows = keeper_for(len(log)).where(log.period.is_stray, log.time)
+    rows = store_for(len(log)).where(log.period.is_stray, log.time)
     if not len(rows):
         return None
     rows = rows[np.argsort(log.time[rows], kind="stable")]
@@ -151,7 +151,7 @@ def find_strays(log: EventLog) -> Strays | None:
 
 
 def _split(log: EventLog) -> Split:
-    valid, test = (_datetime(cut, log.schema) for cut in time_cuts(log.time, keeper_for(len(log))))
+    valid, test = (_datetime(cut, log.schema) for cut in time_cuts(log.time, store_for(len(log))))
     return Split(valid_from=valid, test_from=test)
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import counted_once, without_rows
 from deeptimestream.errors import InputError
-from deeptimestream.reading.cells import quoted
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.merge import counted_once, without_rows
+from deeptimestream.reading.parsing.cells import quoted
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.staging import Staged
 from deeptimestream.reading.workspace import Spool, Workspace
+from deeptimestream.storage.arrays import Array
 
 _REPEATED_IDS = """
     SELECT row, first FROM (
@@ -88,7 +88,7 @@ def _join_by_event_id(
     kept = np.ones(len(log), dtype=bool)
     kept[row] = False
     if log.label is not None and len(row):
-        label = space.keep.copy(log.label)
+        label = space.store.copy(log.label)
         label[first[log.label[row] == 1]] = 1
         log = replace(log, label=label)
     return log, kept

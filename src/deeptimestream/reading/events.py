@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.prepared import open_prepared
-from deeptimestream.data.repeats import needs_copies_counted
-from deeptimestream.data.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
 from deeptimestream.errors import InputError
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.prepared import open_prepared
+from deeptimestream.log.repeats import needs_copies_counted
+from deeptimestream.log.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
 from deeptimestream.reading.assembly import (
-    Entities,
+    NumberedIds,
     assemble,
     number_entities,
     refuse_unmatched,
@@ -24,14 +24,14 @@ from deeptimestream.reading.assembly import (
 )
 from deeptimestream.reading.checks import check_training_log
 from deeptimestream.reading.distinct import distinct_events
-from deeptimestream.reading.features import infer_kind, is_free_text
-from deeptimestream.reading.names import feature_name, key, known_keys
+from deeptimestream.reading.formats.sheet import Sheet, listed
+from deeptimestream.reading.parsing.kinds import infer_kind, is_free_text
+from deeptimestream.reading.parsing.names import feature_name, key, known_keys
+from deeptimestream.reading.parsing.times import zone
 from deeptimestream.reading.roles import Roles, refuse_hidden_label, training_roles
-from deeptimestream.reading.sheet import Sheet, listed
 from deeptimestream.reading.side_tables import SideTable, read_side_table
 from deeptimestream.reading.sources import Source, folder_for, open_tables
 from deeptimestream.reading.staging import stage
-from deeptimestream.reading.times import zone
 from deeptimestream.reading.workspace import Workspace, workspace
 
 _COUNTS = """
@@ -186,7 +186,7 @@ def _side_table(
 def _attribute_kinds(
     space: Workspace,
     owner: str,
-    entities: Entities,
+    entities: NumberedIds,
     side: SideTable | None,
     forced: Mapping[str, Kind],
 ) -> dict[str, Kind]:

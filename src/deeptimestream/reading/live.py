@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from deeptimestream.data.schema import Kind, Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.names import key
+from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.names import key
+from deeptimestream.reading.parsing.times import parse_time
 from deeptimestream.reading.roles import Roles, later_roles
-from deeptimestream.reading.sheet import Sheet
-from deeptimestream.reading.times import parse_time
 from deeptimestream.units import YEAR, format_time
 
 MAX_CELL_LENGTH = 10_000
@@ -30,7 +30,7 @@ class Event(NamedTuple):
     features: Features
 
 
-class Delivery(NamedTuple):
+class EventBatch(NamedTuple):
     """Events that are taken or refused together."""
 
     events: list[Event]
@@ -67,7 +67,7 @@ class RecordReader:
     def time(self, value: Any) -> int:
         return clock() if value is None else parse_time(value, self._schema)
 
-    def delivery(self, records: Iterable[Record]) -> Delivery:
+    def delivery(self, records: Iterable[Record]) -> EventBatch:
         ignored: set[str] = set()
         events = self._events(records, "events", None, ignored)
         horizon = max(clock(), self._log_end) + YEAR
@@ -78,7 +78,7 @@ class RecordReader:
                     "limit. Check the sender's clock and the unit of its timestamps."
                 )
         names = sorted(ascii(name).strip("'")[:60] for name in ignored)
-        return Delivery(list(filter(None, events)), events.count(None), names)
+        return EventBatch(list(filter(None, events)), events.count(None), names)
 
     def history(self, records: Iterable[Record], user: str) -> list[Event]:
         """The answer has no list of ignored fields, so one that the log never had is refused."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.columns import as_text
+from deeptimestream.log.schema import Schema
 from deeptimestream.reading.conditions import Condition
-from deeptimestream.reading.names import key
-from deeptimestream.reading.sheet import Sheet, listed
+from deeptimestream.reading.formats.sheet import Sheet, listed
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.columns import as_text
+from deeptimestream.reading.parsing.names import key
 
 
 @dataclass(frozen=True)

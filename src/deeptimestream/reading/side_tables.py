@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.schema import Kind, Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading.cells import quoted
-from deeptimestream.reading.columns import as_ids, as_number_text, as_text
+from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.reading.formats.sheet import Sheet, listed
 from deeptimestream.reading.limits import MAX_SIDE_COLUMN_BYTES
-from deeptimestream.reading.names import feature_name, key
-from deeptimestream.reading.sheet import Sheet, listed
+from deeptimestream.reading.parsing.cells import quoted
+from deeptimestream.reading.parsing.columns import as_ids, as_number_text, as_text
+from deeptimestream.reading.parsing.names import feature_name, key
 
 _NAMELESS = ("unnamed_", "index_level_")  # a data frame's index, or an empty margin
 

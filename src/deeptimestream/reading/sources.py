@@ -6,15 +6,15 @@ from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-from deeptimestream.disk import on_disk
 from deeptimestream.errors import InputError
-from deeptimestream.reading.delimited import delimited_sheet
+from deeptimestream.reading.formats.delimited import delimited_sheet
+from deeptimestream.reading.formats.memory import memory_sheet
+from deeptimestream.reading.formats.parquet import parquet_sheet, partition_values
+from deeptimestream.reading.formats.records import json_records, record_sheet, spreadsheet_sheet
+from deeptimestream.reading.formats.sheet import Sheet, reporting_damage
+from deeptimestream.reading.formats.text import plain_name, zipped_name
 from deeptimestream.reading.layouts import layout_of, public_files
-from deeptimestream.reading.memory import memory_sheet
-from deeptimestream.reading.parquet import parquet_sheet, partition_values
-from deeptimestream.reading.records import json_records, record_sheet, spreadsheet_sheet
-from deeptimestream.reading.sheet import Sheet, reporting_damage
-from deeptimestream.reading.text import plain_name, zipped_name
+from deeptimestream.storage.disk import on_disk
 
 # A path, several paths, a folder, a pandas, Polars or Arrow table, a dict of columns, or records.
 Source = Any

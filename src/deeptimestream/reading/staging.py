@@ -6,14 +6,24 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.schema import Schema
 from deeptimestream.errors import InputError
-from deeptimestream.reading.cells import NO_IDS, NoIdError
-from deeptimestream.reading.columns import BadCellError, as_ids, as_labels, as_number_text, as_text
+from deeptimestream.log.schema import Schema
+from deeptimestream.reading.formats.sheet import SheetBatch
+from deeptimestream.reading.parsing.cells import NO_IDS, NoIdError
+from deeptimestream.reading.parsing.columns import (
+    BadCellError,
+    as_ids,
+    as_labels,
+    as_number_text,
+    as_text,
+)
+from deeptimestream.reading.parsing.time_units import (
+    TimeUnitNeededError,
+    is_in_doubt,
+    settle_time_unit,
+)
+from deeptimestream.reading.parsing.times import DateOrderNeededError, read_times, settle_date_order
 from deeptimestream.reading.roles import Roles
-from deeptimestream.reading.sheet import Rows
-from deeptimestream.reading.time_units import TimeUnitNeededError, is_in_doubt, settle_time_unit
-from deeptimestream.reading.times import DateOrderNeededError, read_times, settle_date_order
 from deeptimestream.reading.workspace import Spool, Workspace
 
 
@@ -73,7 +83,7 @@ def _stage(
     return Staged(events, schema.model_copy(update={"filtered_rows": total - events.rows}), sizes)
 
 
-def _convert(rows: Rows, roles: Roles, schema: Schema, layout: pa.Schema) -> list[pa.Array]:
+def _convert(rows: SheetBatch, roles: Roles, schema: Schema, layout: pa.Schema) -> list[pa.Array]:
     arrays = [
         _ids(rows, roles.columns["user"]),
         _ids(rows, roles.columns["item"]),
@@ -99,7 +109,7 @@ def _as_event_ids(column: pa.Array) -> pa.Array:
     return pc.if_else(missing, None, as_ids(pc.if_else(missing, "0", texts)))
 
 
-def _ids(rows: Rows, header: str) -> pa.Array:
+def _ids(rows: SheetBatch, header: str) -> pa.Array:
     def read(column: pa.Array) -> pa.Array:
         try:
             return as_ids(column)

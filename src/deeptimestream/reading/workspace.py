@@ -11,10 +11,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Keep, in_memory
-from deeptimestream.disk import OnDisk, on_disk, parse_size
 from deeptimestream.errors import InputError
-from deeptimestream.reading.sheet import BATCH_ROWS
+from deeptimestream.reading.formats.sheet import BATCH_ROWS
+from deeptimestream.storage.columns import ColumnStore, in_memory
+from deeptimestream.storage.disk import DiskStore, on_disk, parse_size
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Spool:
 @dataclass(frozen=True)
 class Workspace:
     db: duckdb.DuckDBPyConnection
-    keep: Keep  # for what outlives the reading
+    store: ColumnStore  # for what outlives the reading
     scratch: Path
 
     def spool(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Spool:
-        path, spills = str(self.scratch / f"{name}.arrow"), isinstance(self.keep, OnDisk)
+        path, spills = str(self.scratch / f"{name}.arrow"), isinstance(self.store, DiskStore)
         sink = pa.OSFile(path, "wb") if spills else pa.BufferOutputStream()
         rows = _write(sink, schema, batches)
         if spills:
@@ -91,7 +91,7 @@ def workspace(folder: Path | None = None, memory_limit: str | None = None) -> It
             db.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
             if limit := parse_size(memory_limit) if memory_limit else on_disk().memory_limit:
                 db.execute("SET memory_limit = ?", [f"{limit}B"])
-            yield Workspace(db, OnDisk(folder) if folder else in_memory, scratch)
+            yield Workspace(db, DiskStore(folder) if folder else in_memory, scratch)
     except duckdb.OutOfMemoryException:
         raise InputError("Reading the log ran out of memory. Raise --memory-limit.") from None
     finally:

@@ -14,11 +14,11 @@ from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 
 from deeptimestream.errors import InputError
-from deeptimestream.reading.live import Delivery
+from deeptimestream.reading.live import EventBatch
 from deeptimestream.serving import messages
-from deeptimestream.serving.gate import Gate, refusal
-from deeptimestream.serving.lanes import Lane
 from deeptimestream.serving.limits import Limits, RefusalError
+from deeptimestream.serving.middleware import RequestGuard, refusal
+from deeptimestream.serving.queues import BoundedQueue
 from deeptimestream.serving.scorer import LiveScorer, Receipt
 from deeptimestream.units import SECOND
 
@@ -47,20 +47,23 @@ def create_app(
         exception_handlers={InputError: _bad_input, RequestValidationError: _bad_shape},
     )
 
-    async def commit(deliveries: list[Delivery]) -> list[Receipt | InputError]:
+    async def commit(deliveries: list[EventBatch]) -> list[Receipt | InputError]:
         try:
             return await asyncio.to_thread(scorer.commit, deliveries)
         except sqlite3.Error as error:
             logger.error("Cannot store events: %s", error)
             raise RefusalError(503, f"Cannot store events ({error}). Send them again.") from error
 
-    brief, long = Lane(_on_the_loop, limits), Lane(_on_a_thread, limits)
-    reading, writing = Lane(_on_a_thread, limits), Lane(commit, limits, COMMIT_GROUP)
+    brief, long = BoundedQueue(_on_the_loop, limits), BoundedQueue(_on_a_thread, limits)
+    reading, writing = (
+        BoundedQueue(_on_a_thread, limits),
+        BoundedQueue(commit, limits, COMMIT_GROUP),
+    )
     metrics = _metrics(scorer, {"brief": brief, "long": long, "read": reading, "write": writing})
     taken = prometheus.Counter("dts_events", "Events received.", ["outcome"], registry=metrics)
-    app.add_middleware(Gate, token=token, limits=limits, metrics=metrics)
+    app.add_middleware(RequestGuard, token=token, limits=limits, metrics=metrics)
 
-    def lane_for(candidates: int, history: list[Any] | None) -> Lane[Job, Any]:
+    def queue_for(candidates: int, history: list[Any] | None) -> BoundedQueue[Job, Any]:
         records, pairs = len(history or ()), candidates * scorer.model.settings.max_history
         limits.check("history", records, "events of history")
         return brief if pairs <= BRIEF_PAIRS and records <= BRIEF_RECORDS else long
@@ -69,7 +72,7 @@ def create_app(
     async def score(ask: messages.ScoreRequest) -> Response:
         """Score items for one user, from the events strictly before `timestamp`."""
         limits.check("candidates", len(ask.items), "candidates")
-        scores = await lane_for(len(ask.items), ask.history).submit(
+        scores = await queue_for(len(ask.items), ask.history).submit(
             lambda: scorer.score(
                 ask.user_id, ask.items, ask.timestamp, ask.context, ask.history, ask.profile
             )
@@ -80,7 +83,7 @@ def create_app(
     async def rank(ask: messages.RankRequest) -> Response:
         """The best items among all those with an event before `timestamp`."""
         limits.check("candidates", ask.top, "top items")
-        best = await lane_for(scorer.known_items, ask.history).submit(
+        best = await queue_for(scorer.known_items, ask.history).submit(
             lambda: scorer.rank(
                 ask.user_id, ask.timestamp, ask.top, ask.context, ask.history, ask.profile
             )
@@ -130,12 +133,14 @@ async def _on_a_thread(jobs: list[Job]) -> list[Any]:
     return [await asyncio.to_thread(job) for job in jobs]
 
 
-def _metrics(scorer: LiveScorer, lanes: dict[str, Lane[Any, Any]]) -> prometheus.CollectorRegistry:
+def _metrics(
+    scorer: LiveScorer, queues: dict[str, BoundedQueue[Any, Any]]
+) -> prometheus.CollectorRegistry:
     metrics = prometheus.CollectorRegistry()
     prometheus.ProcessCollector(registry=metrics)
     waiting = prometheus.Gauge("dts_waiting_requests", "Queued.", ["queue"], registry=metrics)
-    for name, lane in lanes.items():
-        waiting.labels(name).set_function(lane.__len__)
+    for name, queue in queues.items():
+        waiting.labels(name).set_function(queue.__len__)
     for name, meaning, read in (
         ("stored_events", "Events and late clicks in the state.", lambda: scorer.stored),
         ("newest_event_timestamp_seconds", "Unix time.", lambda: scorer.newest_event / SECOND),

@@ -7,8 +7,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from deeptimestream.serving.gate import refusal
 from deeptimestream.serving.limits import Limits
+from deeptimestream.serving.middleware import refusal
 
 MOST_CONNECTIONS = 4096
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from deeptimestream.data.schema import Schema
-from deeptimestream.data.storage import migrated_id
 from deeptimestream.errors import InputError
+from deeptimestream.log.files import migrated_id
+from deeptimestream.log.schema import Schema
 from deeptimestream.reading.conditions import Condition
 from deeptimestream.reading.live import Event
-from deeptimestream.reading.names import key
+from deeptimestream.reading.parsing.names import key
 from deeptimestream.serving.ledger import Entry
 
 FORMAT = 2

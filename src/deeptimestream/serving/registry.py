@@ -8,19 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.arrays import Array, Growing
-from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.attributes import change_error, same_value
-from deeptimestream.data.entities import UNKNOWN
-from deeptimestream.data.schema import Kind
-from deeptimestream.data.vocabulary import plain
-from deeptimestream.model import Model
-from deeptimestream.reading import cells, feature_table
+from deeptimestream.features.counter import NEVER
+from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.log.attributes import change_error, same_value
+from deeptimestream.log.schema import Kind
+from deeptimestream.model.model import Model
+from deeptimestream.reading import feature_table
 from deeptimestream.reading.live import Event, Features
+from deeptimestream.reading.parsing import cells
 from deeptimestream.serving.ledger import Entry
+from deeptimestream.storage.arrays import Array, Growing
+from deeptimestream.storage.arrow import plain
 
 Claims = dict[str, tuple[int, str]]  # for each attribute: the time of an event, and its value
-Said = dict[tuple[str, str, str], object]  # by owner, id and attribute
+Pending = dict[tuple[str, str, str], object]  # by owner, id and attribute
 
 
 def _typed(kind: Kind, cell: str) -> object:
@@ -42,7 +43,7 @@ class _Descriptions:
         self._owner, self._size, self._kinds = owner, len(logged), kinds
         self.claims: dict[int, Claims] = {}  # entries are replaced, so a shallow copy stays put
 
-    def hear(self, codes: Array, events: Iterable[Entry]) -> set[int]:
+    def observe(self, codes: Array, events: Iterable[Entry]) -> set[int]:
         """The codes whose attributes these events change."""
         changed = set()
         for code, event in zip(codes.tolist(), events, strict=True):
@@ -59,18 +60,24 @@ class _Descriptions:
         return changed
 
     def check(
-        self, id_: str, code: int, features: Features, said: Said, may_add: bool, is_past: bool
+        self,
+        id_: str,
+        code: int,
+        features: Features,
+        pending: Pending,
+        may_add: bool,
+        is_past: bool,
     ) -> None:
-        """Raises unless `features` agree with what is known, or `said` so far, which they join."""
+        """Raises unless `features` agree with what is known, or `pending` so far, which they join."""
         for name in features.keys() & self._kinds.keys():
             kind, place = self._kinds[name], (self._owner, id_, name)
-            given, known = _typed(kind, features[name]), said.get(place)
+            given, known = _typed(kind, features[name]), pending.get(place)
             if 0 <= code < self._size and self._is_logged[name][code]:
                 known = given if is_past else self._logged[name][code].as_py()
             elif name in self.claims.get(code, ()):
                 known = _typed(kind, self.claims[code][name][1])
             elif known is None and (may_add or code == UNKNOWN):
-                known = said[place] = given
+                known = pending[place] = given
             if given is not None and not same_value(known, given):
                 raise change_error(self._owner, id_, name, known, given)
 
@@ -87,53 +94,55 @@ class _Descriptions:
 
 class Registry:
     def __init__(self, model: Model) -> None:
-        self.entities = copy.deepcopy(model.feed.entities)
+        self.entities = copy.deepcopy(model.feature_store.entities)
         log, kinds = model.log, model.schema.item_attributes
         self._users = _Descriptions("user", log.user_attributes, model.schema.user_attributes)
         self._items = _Descriptions("item", log.item_attributes, kinds)
         self._period = log.period
-        self._born = Growing(model.dataset.born)  # the time of each item's first event
+        self._first_seen = Growing(model.dataset.first_seen)  # the time of each item's first event
         # With these met, no newcomer has an embedding, and none has to be looked for.
         embedded = model.vocabularies["item_id"].fields[0].values
         unlogged = embedded.filter(pc.invert(pc.is_in(embedded, log.item_ids)))
         self.entities.add_items(unlogged, feature_table([{}] * len(unlogged), kinds))
-        self._born.extend(np.full(len(unlogged), NEVER))
+        self._first_seen.extend(np.full(len(unlogged), NEVER))
 
     def catalogue(self, time: int) -> Array:
-        return np.flatnonzero(self._born.values < time)
+        return np.flatnonzero(self._first_seen.values < time)
 
-    def check_events(self, events: Sequence[Event], said: Said) -> None:
+    def check_events(self, events: Sequence[Event], pending: Pending) -> None:
         """Refuse a change of attribute. As in a file, the log's values stand within its period."""
         events = [event for event in events if event.features]
         users = self.entities.users.find([event.user for event in events]).tolist()
         items = self.entities.items.find([event.item for event in events]).tolist()
         for event, user, item in zip(events, users, items, strict=True):
             is_past = event.time <= self._period.end
-            self._users.check(event.user, user, event.features, said, True, is_past)
-            self._items.check(event.item, item, event.features, said, True, is_past)
+            self._users.check(event.user, user, event.features, pending, True, is_past)
+            self._items.check(event.item, item, event.features, pending, True, is_past)
 
     def check_request(
         self, user: str, profile: Features, items: Sequence[tuple[str, Features]]
     ) -> None:
         """Refuse attributes that would not be used: those that differ from the known ones."""
-        said: Said = {}
-        self._users.check(user, self.entities.users.find([user])[0], profile, said, False, False)
+        pending: Pending = {}
+        self._users.check(user, self.entities.users.find([user])[0], profile, pending, False, False)
         codes = self.entities.items.find([item for item, _ in items]).tolist()
         for (item, features), code in zip(items, codes, strict=True):
-            self._items.check(item, code, features, said, False, False)
+            self._items.check(item, code, features, pending, False, False)
 
-    def meet(self, events: Sequence[Entry], time: Array) -> tuple[Array, Array, int]:
+    def register(self, events: Sequence[Entry], time: Array) -> tuple[Array, Array, int]:
         """The events' users and items, and since when counts by category are out of date."""
-        user = self.entities.meet_users([event.user for event in events])
-        item = self._meet_items([event.item for event in events])
-        outdated = self._describe(self._users.hear(user, events), self._items.hear(item, events))
+        user = self.entities.register_users([event.user for event in events])
+        item = self._register_items([event.item for event in events])
+        outdated = self._describe(
+            self._users.observe(user, events), self._items.observe(item, events)
+        )
         if len(
             earlier := np.flatnonzero(
-                (self._period.floor <= time) & (time < self._born.values[item])
+                (self._period.floor <= time) & (time < self._first_seen.values[item])
             )
         ):
             earlier = earlier[np.argsort(-time[earlier])]  # of repeated indices, the last is kept
-            self._born.put(item[earlier], time[earlier])
+            self._first_seen.put(item[earlier], time[earlier])
         return user, item, outdated
 
     def state(self) -> dict[str, Any]:
@@ -147,13 +156,13 @@ class Registry:
         }
 
     @property
-    def born(self) -> Array:
-        return self._born.values
+    def first_seen(self) -> Array:
+        return self._first_seen.values
 
-    def restore(self, state: Mapping[str, Any], born: Array) -> int:
-        """Give everyone the code that they had. Returns as `meet` does, for the model's log."""
-        self.entities.meet_users(state["users"])
-        self._meet_items(state["items"])
+    def restore(self, state: Mapping[str, Any], first_seen: Array) -> int:
+        """Give everyone the code that they had. Returns as `register` does, for the model's log."""
+        self.entities.register_users(state["users"])
+        self._register_items(state["items"])
         self.entities.categories.add(state["categories"])
         for descriptions, saved in zip((self._users, self._items), state["claims"], strict=True):
             descriptions.claims = {
@@ -161,12 +170,14 @@ class Registry:
                 for code, claims in saved.items()
             }
         outdated = self._describe(set(self._users.claims), set(self._items.claims))
-        self._born = Growing(born)
+        self._first_seen = Growing(first_seen)
         return outdated
 
-    def _meet_items(self, ids: Sequence[str]) -> Array:
-        codes = self.entities.meet_items(ids)
-        self._born.extend(np.full(len(self.entities.items) - len(self._born.values), NEVER))
+    def _register_items(self, ids: Sequence[str]) -> Array:
+        codes = self.entities.register_items(ids)
+        self._first_seen.extend(
+            np.full(len(self.entities.items) - len(self._first_seen.values), NEVER)
+        )
         return codes
 
     def _describe(self, users: set[int], items: set[int]) -> int:
@@ -178,4 +189,4 @@ class Registry:
         before = self.entities.category(codes)
         self.entities.describe_items(codes, attributes)
         moved = codes[self.entities.category(codes) != before]
-        return int(self._born.values[moved].min(initial=NEVER))
+        return int(self._first_seen.values[moved].min(initial=NEVER))

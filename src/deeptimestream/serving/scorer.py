@@ -12,20 +12,24 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.entities import UNKNOWN
-from deeptimestream.data.feed import Feed
 from deeptimestream.errors import InputError
-from deeptimestream.model import Model, Ranked, Time
+from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.model.model import Model, Ranked, Time
 from deeptimestream.reading import live
-from deeptimestream.reading.live import Delivery, Features, Record, RecordReader, as_id
-from deeptimestream.scoring import best_first, score_items
-from deeptimestream.serving.guests import GUEST, WithGuests, admit
+from deeptimestream.reading.live import EventBatch, Features, Record, RecordReader, as_id
+from deeptimestream.scoring.scores import best_first, score_items
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.ledger import Entry, Ledger
-from deeptimestream.serving.registry import Registry, Said
+from deeptimestream.serving.registry import Pending, Registry
+from deeptimestream.serving.request_entities import (
+    FIRST_REQUEST_CODE,
+    RequestEntities,
+    code_unknown,
+)
+from deeptimestream.serving.segments import Arrivals, Columns, SegmentStore
 from deeptimestream.serving.snapshot import Snapshots
-from deeptimestream.serving.tiers import Arrivals, Columns, Tiers
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import MINUTE
 
 _SLICE = 1_024  # events applied at a time, while requests wait
@@ -51,7 +55,7 @@ class LiveScorer:
         self.model, self._newest, self._newest_as_of = model, model.newest_event, 0
         self.reader = RecordReader(model.schema, model.newest_event)
         self._registry = Registry(model)
-        self._tiers = Tiers(model.feed, self._registry.entities)
+        self._tiers = SegmentStore(model.feature_store, self._registry.entities)
         self._context = lru_cache(1024)(lambda pairs: model.context_bag(dict(pairs)))
         self._adding, self._applied = threading.Lock(), 0
         self._journal = Journal(None if state is None else Path(state), model.schema)
@@ -92,20 +96,20 @@ class LiveScorer:
             raise outcome
         return outcome
 
-    def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt | InputError]:
+    def commit(self, deliveries: Sequence[EventBatch]) -> list[Receipt | InputError]:
         """`add` for several callers, with one write to the disk. Each is refused on its own."""
         with self._adding:
             related = self._journal.related_to([e for each in deliveries for e in each.events])
-            ledger, said = Ledger(related, self.model.schema.count_copies), Said()
+            ledger, pending = Ledger(related, self.model.schema.count_copies), Pending()
             outcomes, entries = list[Receipt | InputError](), list[Entry]()
             for events, filtered, ignored in deliveries:
                 try:
                     ledger.check(events)
-                    self._registry.check_events(events, saying := said.copy())
+                    self._registry.check_events(events, with_these := pending.copy())
                 except InputError as error:
                     outcomes.append(error)
                     continue
-                said, added = saying, [ledger.add(event) for event in events]
+                pending, added = with_these, [ledger.add(event) for event in events]
                 entries += chain.from_iterable(added)
                 new = sum(len(each) == 1 and each[0].shown for each in added)
                 late = sum(len(each) == 1 and each[0].clicked > each[0].shown for each in added)
@@ -132,8 +136,8 @@ class LiveScorer:
         of a new user. A `history` stands in for all the user's events. None of these is kept.
         """
         time, (ids, described) = self.reader.time(at), self.reader.candidates(items)
-        feed, code, codes = self._view(user, ids, described, history, profile)
-        return self._scores(feed, code, codes, time, context)
+        feature_store, code, codes = self._view(user, ids, described, history, profile)
+        return self._scores(feature_store, code, codes, time, context)
 
     def rank(
         self,
@@ -150,10 +154,12 @@ class LiveScorer:
         time = self.reader.time(at)
         with self._tiers.lock:
             items = self._registry.catalogue(time)
-        feed, code, _ = self._view(user, [], [], history, profile)
-        scores = self._scores(feed, code, items, time, context)
+        feature_store, code, _ = self._view(user, [], [], history, profile)
+        scores = self._scores(feature_store, code, items, time, context)
         best = best_first(scores, top)
-        return list(map(Ranked, feed.entities.item_names(items[best]), scores[best].tolist()))
+        return list(
+            map(Ranked, feature_store.entities.item_names(items[best]), scores[best].tolist())
+        )
 
     def events(self) -> pa.Table:
         """All that was taken, as a log in which late clicks have joined their impressions."""
@@ -182,11 +188,16 @@ class LiveScorer:
         self.close()
 
     def _scores(
-        self, feed: Feed, user: int, items: Array, time: int, context: Record | None
+        self,
+        feature_store: FeatureStore,
+        user: int,
+        items: Array,
+        time: int,
+        context: Record | None,
     ) -> Array:
         features = self.reader.features(context, "context", "context")
         bag = self._context(frozenset(features.items()))
-        return score_items(self.model.network, feed, user, items, time, bag)
+        return score_items(self.model.network, feature_store, user, items, time, bag)
 
     def _view(
         self,
@@ -195,7 +206,7 @@ class LiveScorer:
         described: list[tuple[str, Features]],
         history: Iterable[Record] | None,
         profile: Record | None,
-    ) -> tuple[Feed, int, Array]:
+    ) -> tuple[FeatureStore, int, Array]:
         """What one request sees, and the codes of its user and of `ids` there."""
         user, schema = as_id(user, "user_id"), self.model.schema
         attributes = self.reader.features(profile, "user", "profile field")
@@ -208,19 +219,28 @@ class LiveScorer:
             described = described + [(e.item, e.features) for e in entries if e.features]
         every_id = ids + [entry.item for entry in entries]
         with self._tiers.lock:
-            feed = self._tiers.feed()
-            code, codes = feed.entities.users.find([user])[0], feed.entities.items.find(every_id)
+            feature_store = self._tiers.feature_store()
+            code, codes = (
+                feature_store.entities.users.find([user])[0],
+                feature_store.entities.items.find(every_id),
+            )
             if described or attributes:
                 self._registry.check_request(user, attributes, described)
         if history is None and not described and not attributes:
-            return feed, code, codes
+            return feature_store, code, codes
 
-        codes, guests = admit(every_id, codes)
+        codes, guests = code_unknown(every_id, codes)
         if code == UNKNOWN or guests:
-            code, items = GUEST if code == UNKNOWN else code, {name: Features() for name in guests}
+            code, items = (
+                FIRST_REQUEST_CODE if code == UNKNOWN else code,
+                {name: Features() for name in guests},
+            )
             for name, features in described:
                 items.get(name, {}).update(features)
-            feed = replace(feed, entities=WithGuests(feed.entities, self.model, attributes, items))
+            feature_store = replace(
+                feature_store,
+                entities=RequestEntities(feature_store.entities, self.model, attributes, items),
+            )
         if history is not None:
             rows = Columns(
                 np.full(len(entries), code, np.int32), codes[len(ids) :], _times(entries)
@@ -228,8 +248,10 @@ class LiveScorer:
             arrivals = self._arrivals(
                 rows, [e.clicked for e in entries], [e.shown for e in entries]
             )
-            feed = replace(feed, for_users=[self._tiers.segment_of(arrivals, feed.entities)])
-        return feed, code, codes[: len(ids)]
+            feature_store = replace(
+                feature_store, for_users=[self._tiers.segment_of(arrivals, feature_store.entities)]
+            )
+        return feature_store, code, codes[: len(ids)]
 
     def _apply(self, entries: Sequence[Entry]) -> None:
         for low in range(0, len(entries), _SLICE):
@@ -239,7 +261,7 @@ class LiveScorer:
                 [(e.clicked, e.shown, e.other_clicked, e.other_shown) for e in part]
             ).T
             with self._tiers.lock:
-                user, item, outdated = self._registry.meet(part, time)
+                user, item, outdated = self._registry.register(part, time)
                 self._tiers.outdate(outdated)
                 self._tiers.apply(Columns(user, item, time), counts[:2], counts[2:])
                 on_time = abs(time - live.clock()) < _ON_TIME
@@ -269,12 +291,12 @@ class LiveScorer:
         end = self.model.newest_event
         with self._tiers.lock:
             self._tiers.feed_end()
-        feed, code, codes = self._view(user, [item], [], None, None)
+        feature_store, code, codes = self._view(user, [item], [], None, None)
         rows = Columns(np.full(1, code), codes, np.array([end]))
-        own = self._tiers.segment_of(self._arrivals(rows, [1], [1]), feed.entities)
-        feed = replace(feed, for_users=[*feed.for_users, own])
+        own = self._tiers.segment_of(self._arrivals(rows, [1], [1]), feature_store.entities)
+        feature_store = replace(feature_store, for_users=[*feature_store.for_users, own])
         for candidates in 1, 64:
-            self._scores(feed, code, codes.repeat(candidates), end + 1, None)
+            self._scores(feature_store, code, codes.repeat(candidates), end + 1, None)
 
 
 def _times(events: Sequence[Entry]) -> Array:

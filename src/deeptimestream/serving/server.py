@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from deeptimestream.errors import InputError
-from deeptimestream.model import Model
+from deeptimestream.model.model import Model
 from deeptimestream.serving.app import create_app
 from deeptimestream.serving.connections import limited_protocol, room_for_connections
 from deeptimestream.serving.limits import Limits

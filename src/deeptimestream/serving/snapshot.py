@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array, digest
-from deeptimestream.counters.counter import Counter, Groups
-from deeptimestream.data.timelines import Segment, Timelines
-from deeptimestream.data.vocabulary import plain
-from deeptimestream.files import flush
-from deeptimestream.folders import checksum_of, verify
-from deeptimestream.model import Model
+from deeptimestream.features.counter import Counter, Groups
+from deeptimestream.features.timelines import Segment, Timelines
+from deeptimestream.model.model import Model
 from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.registry import Registry
-from deeptimestream.serving.tiers import Tier, Tiers
+from deeptimestream.serving.segments import LiveSegment, SegmentStore
+from deeptimestream.storage.arrays import Array, digest
+from deeptimestream.storage.arrow import plain
+from deeptimestream.storage.files import flush
+from deeptimestream.storage.folders import checksum_of, verify
 
 INTERVAL = 50_000  # events between snapshots, unless there are more newcomers to write than that
 
@@ -34,7 +34,7 @@ class Snapshots:
     """Callers hold the lock of `tiers`."""
 
     def __init__(
-        self, folder: Path, model: Model, journal: Journal, registry: Registry, tiers: Tiers
+        self, folder: Path, model: Model, journal: Journal, registry: Registry, tiers: SegmentStore
     ) -> None:
         self._folder, self._fingerprint = folder, _fingerprint(model)
         self._journal, self._registry, self._tiers = journal, registry, tiers
@@ -50,12 +50,12 @@ class Snapshots:
             return 0
         try:
             verify(self._folder, saved["checksums"])
-            born = _read(self._path(saved["born"]))["born"]
-            tiers = [Tier(self._segment(tier["name"]), **tier) for tier in saved["tiers"]]
+            first_seen = _read(self._path(saved["born"]))["born"]
+            tiers = [LiveSegment(self._segment(tier["name"]), **tier) for tier in saved["tiers"]]
         except (OSError, KeyError, ValueError) as error:
             logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
             return 0
-        self._tiers.outdate(self._registry.restore(saved["registry"], born))
+        self._tiers.outdate(self._registry.restore(saved["registry"], first_seen))
         self._tiers.restore(tiers)
         self._position, self._written = saved["position"], saved["checksums"]
         return self._position
@@ -78,16 +78,18 @@ class Snapshots:
             "tiers": [{"name": t.name, "newest": t.newest, "outdated": t.outdated} for t in tiers],
         }
         self._position, self._newcomers = position, len(registry["users"]) + len(registry["items"])
-        self._writing = self._writer.submit(self._save, manifest, tiers, self._registry.born.copy())
+        self._writing = self._writer.submit(
+            self._save, manifest, tiers, self._registry.first_seen.copy()
+        )
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _save(self, manifest: dict[str, Any], tiers: list[Tier], born: Array) -> None:
+    def _save(self, manifest: dict[str, Any], tiers: list[LiveSegment], first_seen: Array) -> None:
         try:
             self._folder.mkdir(exist_ok=True)
             born_file = self._path(manifest["born"])
-            written = {born_file.name: _write(born_file, {"born": born})}
+            written = {born_file.name: _write(born_file, {"born": first_seen})}
             for tier in tiers:
                 file = self._path(tier.name)
                 if file.name in self._written:
@@ -145,7 +147,12 @@ def _fingerprint(model: Model) -> str:
     log, embedded = model.log, model.vocabularies["item_id"].fields[0].values
     attributes = map(plain, [*log.user_attributes.columns, *log.item_attributes.columns])
     columns = log.user_ids, log.item_ids, embedded, *attributes
-    setup = version("deep-time-stream"), model.settings, model.schema, model.feed.entities.grouping
+    setup = (
+        version("deep-time-stream"),
+        model.settings,
+        model.schema,
+        model.feature_store.entities.grouping,
+    )
     blobs = [repr(setup).encode(), *(pa.record_batch({"": c}).serialize() for c in columns)]
     rates = DEFAULT_MODES.rates
     numbers = [rates, log.user, log.item, log.time, *([] if log.label is None else [log.label])]

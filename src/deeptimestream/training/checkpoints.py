@@ -12,16 +12,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from deeptimestream.arrays import digest
 from deeptimestream.errors import InputError
-from deeptimestream.model_folder import save_tensors
-from deeptimestream.network import Network
-from deeptimestream.outputs import WORK, replacing_file
+from deeptimestream.model.folder import save_tensors
+from deeptimestream.nn.network import Network
+from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.settings import Settings
-from deeptimestream.signals import stops_put_off
-from deeptimestream.training.plan import Plan
+from deeptimestream.storage.arrays import digest
+from deeptimestream.storage.outputs import WORK, replacing_file
+from deeptimestream.storage.signals import signals_deferred
+from deeptimestream.training.distributed.group import ProcessGroup
 from deeptimestream.training.state import Position, State
-from deeptimestream.training.team import Team
 
 FORMAT = 2
 _PAUSE = 50  # times as long as a checkpoint took, before the next: they cost 2% of the time
@@ -37,12 +37,14 @@ class Identity(NamedTuple):
     steps: dict[str, int] | None = None  # as worked out for the device; older checkpoints lack it
 
     @classmethod
-    def of(cls, plan: Plan, team: Team, pretrained: Network | None) -> "Identity":
-        dataset = plan.dataset
+    def of(
+        cls, sampler: BatchSampler, group: ProcessGroup, pretrained: Network | None
+    ) -> "Identity":
+        dataset = sampler.dataset
         entities, log = dataset.entities, dataset.log
         items, users = np.arange(len(log.item_ids)), np.arange(len(log.user_ids))
         columns = [dataset.user, dataset.item, dataset.time, dataset.label, dataset.part]
-        columns += [plan.events, entities.category(items)]
+        columns += [sampler.events, entities.category(items)]
         if dataset.context is not None:
             columns += [dataset.order, *dataset.context]
         for name, bags in entities.bags.items():
@@ -50,8 +52,8 @@ class Identity(NamedTuple):
         start = None
         if pretrained is not None:
             start = digest(*(t.weight.numpy(force=True) for t in pretrained.tables.values()))
-        options = plan.settings.model_dump(mode="json") | {"processes": team.size}
-        steps = {"batch_size": plan.batch_size, "steps an epoch": plan.steps}
+        options = sampler.settings.model_dump(mode="json") | {"processes": group.size}
+        steps = {"batch_size": sampler.batch_size, "steps an epoch": sampler.steps}
         return cls(options, digest(*(c for c in columns if c is not None)), start, steps)
 
     def difference(self, earlier: "Identity") -> str | None:
@@ -71,18 +73,20 @@ class Identity(NamedTuple):
 class Checkpoints:
     """A file for each stage of a run. The leader writes it whole, then puts it in place."""
 
-    def __init__(self, folder: Path, team: Team, resume: bool, every: int | None = None) -> None:
-        self.folder, self._team, self._resume, self._every = folder, team, resume, every
+    def __init__(
+        self, folder: Path, group: ProcessGroup, resume: bool, every: int | None = None
+    ) -> None:
+        self.folder, self._group, self._resume, self._every = folder, group, resume, every
         self._own: list[Path] = []  # the stages so far
         self._due = 0.0
         # A run keeps the format in which it began, and with it that format's data and features.
-        self.format = int(team.sum(np.array([self._stored_format() if team.leads else 0]))[0])
+        self.format = int(group.sum(np.array([self._stored_format() if group.is_main else 0]))[0])
 
     def begin(self, stage: str, identity: Identity, state: State) -> None:
         """Bring `state` to where an earlier run left this stage, if resuming."""
         path, self._identity = self.folder / f"checkpoint-{stage}.safetensors", identity
         self._own.append(path)
-        with self._team.leaders_file(path if self._resume and path.is_file() else None) as found:
+        with self._group.shared_file(path if self._resume and path.is_file() else None) as found:
             if found:
                 self._load(found, state)
         self._due = time.monotonic() + _SHORTEST_PAUSE
@@ -91,7 +95,7 @@ class Checkpoints:
         return step % self._every == 0 if self._every else time.monotonic() >= self._due
 
     def save(self, state: State) -> None:
-        if not self._team.leads:
+        if not self._group.is_main:
             return
         started, tensors = time.monotonic(), state.tensors()
         notes = {
@@ -100,7 +104,7 @@ class Checkpoints:
             "position": state.position.model_dump_json(),
             "checksum": _checksum(tensors),
         }
-        with stops_put_off(), replacing_file(self._own[-1]) as draft:
+        with signals_deferred(), replacing_file(self._own[-1]) as draft:
             save_tensors(tensors, draft, notes)
             draft.chmod(draft.stat().st_mode & self.folder.stat().st_mode)
         for stale in set(checkpoints_in(self.folder)) - set(self._own):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from deeptimestream.errors import missing_extra
-from deeptimestream.record import Epoch, curves_csv
+from deeptimestream.evaluation.record import Epoch, curves_csv
 
 
 def check_tensorboard() -> Any:

@@ -3,27 +3,29 @@
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.dataset import Samples
-from deeptimestream.data.feed import Feed
-from deeptimestream.data.log import EventLog
-from deeptimestream.disk import keeper_for, on_disk
-from deeptimestream.network import Network
-from deeptimestream.scoring import score_rows
-from deeptimestream.training.team import Team
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.nn.network import Network
+from deeptimestream.sampling.dataset import Samples
+from deeptimestream.scoring.scores import score_rows
+from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.disk import on_disk, store_for
+from deeptimestream.training.distributed.group import ProcessGroup
 
 
-def score_samples(network: Network, feed: Feed, samples: Samples, team: Team) -> Array:
+def score_samples(
+    network: Network, feature_store: FeatureStore, samples: Samples, group: ProcessGroup
+) -> Array:
     """Every process gets every score, so metrics are exact and all decide alike."""
 
     def score(block: slice) -> Array:
-        own = np.array_split(np.arange(block.start, block.stop), team.size)[team.rank]
+        own = np.array_split(np.arange(block.start, block.stop), group.size)[group.rank]
         scores = np.zeros(block.stop - block.start)
-        scores[own - block.start] = score_rows(network, feed, samples.rows.take(own))
-        return team.sum(scores)
+        scores[own - block.start] = score_rows(network, feature_store, samples.rows.take(own))
+        return group.sum(scores)
 
     size = len(samples.label)  # the blocks are the same for all, whatever memory each has
-    return keeper_for(size).join([score(block)] for block in on_disk().blocks(size))[0]
+    return store_for(size).join([score(block)] for block in on_disk().blocks(size))[0]
 
 
 def prediction_table(log: EventLog, samples: Samples, scores: Array) -> pa.Table:
@@ -38,5 +40,5 @@ def prediction_table(log: EventLog, samples: Samples, scores: Array) -> pa.Table
         }
         return pa.record_batch(columns)
 
-    keep = keeper_for(len(scores))
-    return keep.table(batch(slice(0)).schema, map(batch, keep.blocks(len(scores))))
+    store = store_for(len(scores))
+    return store.table(batch(slice(0)).schema, map(batch, store.blocks(len(scores))))

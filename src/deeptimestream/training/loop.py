@@ -11,20 +11,20 @@ from typing import NamedTuple
 import torch
 from rich.progress import Progress
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.dataset import Samples
-from deeptimestream.data.splits import VALID
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import deciding_metric, summarise
-from deeptimestream.network import Network
-from deeptimestream.prefetch import prefetch
-from deeptimestream.record import VALID_FIGURES, Epoch, Metrics
-from deeptimestream.signals import stops_put_off
+from deeptimestream.evaluation.record import VALID_FIGURES, Epoch, Metrics
+from deeptimestream.nn.network import Network
+from deeptimestream.sampling.dataset import Samples
+from deeptimestream.sampling.prefetch import prefetch
+from deeptimestream.sampling.sampler import BatchSampler, Step
+from deeptimestream.sampling.splits import VALID
+from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.signals import signals_deferred
 from deeptimestream.training.checkpoints import Identity
-from deeptimestream.training.gradients import GradientPool
+from deeptimestream.training.distributed.gradients import GradientPool
 from deeptimestream.training.held_out import score_samples
-from deeptimestream.training.plan import Plan, Step
-from deeptimestream.training.run import Run
+from deeptimestream.training.run import RunContext
 from deeptimestream.training.state import Position, State
 from deeptimestream.training.trainer import Trainer
 
@@ -40,28 +40,28 @@ class Fit(NamedTuple):
 
 def fit(
     network: Network,
-    plan: Plan,
+    sampler: BatchSampler,
     valid: Samples | None,
     progress: Progress,
     pretrained: bool = False,
-    run: Run | None = None,
+    run: RunContext | None = None,
 ) -> Fit:
     """Train until validation stops improving, or with no validation for all the epochs.
 
     A `pretrained` network is itself a contender, so training cannot leave it worse.
     """
-    run, settings = run or Run(), plan.settings
-    run.team.follow_leader(network)
-    rounds = plan.rounds(run.team.size)
+    run, settings = run or RunContext(), sampler.settings
+    run.group.broadcast_weights(network)
+    rounds = sampler.rounds(run.group.size)
     first = Position(epoch=0 if pretrained or not settings.epochs else 1)
-    state = State(Trainer(network, rounds, plan.batch_size, settings.learning_rate), first)
-    if run.checkpoints or run.team.size > 1:
-        identity = Identity.of(plan, run.team, network if pretrained else None)
-        run.team.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")
+    state = State(Trainer(network, rounds, sampler.batch_size, settings.learning_rate), first)
+    if run.checkpoints or run.group.size > 1:
+        identity = Identity.of(sampler, run.group, network if pretrained else None)
+        run.group.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")
         if run.checkpoints:
             run.checkpoints.begin("more" if valid is None else "train", identity, state)
     resumed_at, position = state.trainer.steps, state.position
-    loop = _Loop(state, plan, rounds, progress, run, GradientPool(run.team, network))
+    loop = _Loop(state, sampler, rounds, progress, run, GradientPool(run.group, network))
     if resumed_at:
         loop.say(f"Resuming after step {resumed_at:,}.")
     with closing(run.curves):
@@ -72,7 +72,7 @@ def fit(
         "samples": position.samples,
         "seconds": position.seconds,
         "epochs": position.epoch - 1,
-        "batch_size": plan.batch_size,
+        "batch_size": sampler.batch_size,
         "resumed_at_step": resumed_at,
     }
     return Fit(state.best or state.trainer.average, position.best_epoch, position.curve, effort)
@@ -81,14 +81,14 @@ def fit(
 @dataclass(frozen=True)
 class _Loop:
     state: State
-    plan: Plan
+    sampler: BatchSampler
     rounds: int  # in an epoch
     progress: Progress
-    run: Run
+    run: RunContext
     gradients: GradientPool
 
     def run_epoch(self, valid: Samples | None) -> None:
-        position, settings = self.state.position, self.plan.settings
+        position, settings = self.state.position, self.sampler.settings
         loss = self._learn() if position.epoch else None
         metrics = {} if valid is None else self._validate(valid)
         epoch = Epoch(epoch=position.epoch, loss=loss, valid=metrics, seconds=position.seconds)
@@ -111,21 +111,24 @@ class _Loop:
 
     def _learn(self) -> float:
         """What is left of this epoch's steps, and then its mean loss."""
-        position, trainer, team = self.state.position, self.state.trainer, self.run.team
+        position, trainer, group = self.state.position, self.state.trainer, self.run.group
         checkpoints, device = self.run.checkpoints, trainer.network.device
         task = self.progress.add_task(
             f"epoch {position.epoch}", total=self.rounds, completed=position.rounds
         )
         started = time.perf_counter() - position.seconds
         total = torch.tensor(position.loss, device=device)
-        runs, left = self.plan.epoch(position.epoch, team.size), range(position.rounds, self.rounds)
+        runs, left = (
+            self.sampler.epoch(position.epoch, group.size),
+            range(position.rounds, self.rounds),
+        )
 
         def take_stock() -> None:
             position.loss = _check_finite(float(total), position.epoch)
             position.seconds = time.perf_counter() - started
 
         stopping = False
-        with stops_put_off(checkpoints is not None) as stops:
+        with signals_deferred(checkpoints is not None) as stops:
             for step in prefetch(lambda number: self._step(runs[number], number), left, device):
                 loss, stopping = self._learn_from(step, bool(stops))
                 total += loss
@@ -134,7 +137,9 @@ class _Loop:
                 if position.rounds % _CHECK_EVERY == 0 and position.rounds < self.rounds:
                     take_stock()
                     self.run.curves.add(self._figures_so_far(), trainer.steps)
-                if checkpoints and (stopping or (team.leads and checkpoints.is_due(trainer.steps))):
+                if checkpoints and (
+                    stopping or (group.is_main and checkpoints.is_due(trainer.steps))
+                ):
                     take_stock()
                     self._save()
                 if stopping:
@@ -144,13 +149,16 @@ class _Loop:
         trainer.fold_into_average()
         take_stock()
         self.progress.remove_task(task)
-        return position.loss / (self.rounds * team.size)
+        return position.loss / (self.rounds * group.size)
 
     def _step(self, runs: Array, round_number: int) -> Step | None:
         """None for a process that the round's runs do not go round to."""
-        team, earlier = self.run.team, (self.state.position.epoch - 1) * self.rounds + round_number
-        own = self.plan.share(runs, team.rank, team.size)
-        return self.plan.step(own, earlier * team.size + team.rank) if len(own) else None
+        group, earlier = (
+            self.run.group,
+            (self.state.position.epoch - 1) * self.rounds + round_number,
+        )
+        own = self.sampler.share(runs, group.rank, group.size)
+        return self.sampler.step(own, earlier * group.size + group.rank) if len(own) else None
 
     def _learn_from(self, step: Step | None, stopping: bool) -> tuple[torch.Tensor, bool]:
         """The round's loss, and whether any process has been told to stop."""
@@ -170,19 +178,21 @@ class _Loop:
         return {
             "epoch": round(position.epoch - 1 + position.rounds / self.rounds, 6),
             "seconds": position.seconds,
-            "train_loss": position.loss / (position.rounds * self.run.team.size),
+            "train_loss": position.loss / (position.rounds * self.run.group.size),
         }
 
     def _validate(self, valid: Samples) -> Metrics:
-        scores = score_samples(self.state.trainer.average, self.plan.feed, valid, self.run.team)
+        scores = score_samples(
+            self.state.trainer.average, self.sampler.feature_store, valid, self.run.group
+        )
         _check_finite(float(scores.sum()), self.state.position.epoch)
-        dataset = self.plan.dataset
+        dataset = self.sampler.dataset
         return summarise(
             valid.rows.user, valid.label, scores, dataset.clicks_among(dataset.part == VALID)
         )
 
     def _merit(self, epoch: Epoch) -> float:
-        metric, sign = deciding_metric(labelled=self.plan.dataset.label is not None)
+        metric, sign = deciding_metric(labelled=self.sampler.dataset.label is not None)
         return sign * epoch.valid[metric]
 
     def _save(self) -> None:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.prepared import MARKER, save_prepared
-from deeptimestream.data.splits import TRAIN
-from deeptimestream.disk import on_disk
-from deeptimestream.folders import replacing
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.prepared import MARKER, save_prepared
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.settings import Settings
-from deeptimestream.training.plan import Plan
+from deeptimestream.storage.disk import on_disk
+from deeptimestream.storage.folders import replacing
 from deeptimestream.training.run import Folder
 
 
@@ -18,6 +18,6 @@ def prepare(log: EventLog, out: Folder) -> None:
     """Write a folder that `read_events` opens as this log, with the index of a default run."""
     with replacing(Path(out), MARKER) as folder:
         settings = Settings.of()
-        dataset = Dataset(log, settings, keep=replace(on_disk(), index=log.index))
-        Plan(dataset, settings, dataset.events(TRAIN)).sample()  # builds the counters
+        dataset = Dataset(log, settings, store=replace(on_disk(), index=log.index))
+        BatchSampler(dataset, settings, dataset.events(TRAIN)).sample()  # builds the counters
         save_prepared(log, folder)

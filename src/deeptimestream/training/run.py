@@ -10,20 +10,20 @@ from rich.progress import Progress
 from rich.text import Text
 
 from deeptimestream.errors import InputError
-from deeptimestream.record import CURVES
+from deeptimestream.evaluation.record import CURVES
 from deeptimestream.terminal import printable
 from deeptimestream.training.checkpoints import Checkpoints
 from deeptimestream.training.curves import Curves, check_tensorboard
-from deeptimestream.training.team import Team
+from deeptimestream.training.distributed.group import ProcessGroup
 
 Folder = str | PathLike[str]
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
     """By default one process, which writes nothing."""
 
-    team: Team = field(default_factory=Team)
+    group: ProcessGroup = field(default_factory=ProcessGroup)
     checkpoints: Checkpoints | None = None
     curves: Curves = field(default_factory=Curves)
 
@@ -35,15 +35,15 @@ class Run:
         resume: bool = False,
         checkpoint_every: int | None = None,
         tensorboard: Folder | None = None,
-    ) -> "Run":
+    ) -> "RunContext":
         if run_folder is None and (resume or checkpoint_every):
             raise InputError("Checkpoints need a place. Give a run_folder.")
         if tensorboard:
             check_tensorboard()
-        team, folder = Team.join(device), Path(run_folder) if run_folder else None
+        group, folder = ProcessGroup.join(device), Path(run_folder) if run_folder else None
         curves = Curves(folder and folder / CURVES, Path(tensorboard) if tensorboard else None)
-        checkpoints = Checkpoints(folder, team, resume, checkpoint_every) if folder else None
-        return cls(team, checkpoints, curves if team.leads else Curves())
+        checkpoints = Checkpoints(folder, group, resume, checkpoint_every) if folder else None
+        return cls(group, checkpoints, curves if group.is_main else Curves())
 
 
 class _SafeConsole(Console):

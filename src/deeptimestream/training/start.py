@@ -6,29 +6,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from deeptimestream.arrays import Array
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.entities import Vocabularies, fit_vocabularies
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.splits import TRAIN
 from deeptimestream.errors import InputError
-from deeptimestream.model import Model
-from deeptimestream.network import Network
+from deeptimestream.features.entities import Vocabularies, fit_vocabularies
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.model.model import Model
 from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
+from deeptimestream.nn.network import Network
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.settings import Settings
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
 _INHERITED = ("base", "embedding_size", "max_history", "feedback_delay", "split", "protocol")
 
 
-def own_parts(given: dict[str, Any], f: MakeField | None) -> tuple[CustomModules, dict[str, Any]]:
+def custom_modules(
+    given: dict[str, Any], f: MakeField | None
+) -> tuple[CustomModules, dict[str, Any]]:
     """The user's own classes, and the settings with "own" in place of a base's."""
     if callable(base := given.get("base")):
         return CustomModules(base, f), given | {"base": "own"}
     return CustomModules(None, f), given
 
 
-def inherit_own(base: Model, given: CustomModules) -> CustomModules:
+def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
     theirs = base.network.own
     for role, name in given.names.items():
         is_new_stream = role == "f" and base.network.stream is None

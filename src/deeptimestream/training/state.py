@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 from torch import Tensor
 
-from deeptimestream.network import Network
-from deeptimestream.record import Epoch
+from deeptimestream.evaluation.record import Epoch
+from deeptimestream.nn.network import Network
 from deeptimestream.training.trainer import Trainer, prefixed, under
 
 

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
-from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.dataset import Dataset
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import with_attributes_of
-from deeptimestream.data.splits import TEST, TRAIN, VALID
 from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import summarise
-from deeptimestream.model import Model, load
+from deeptimestream.evaluation.record import TrainingRecord
+from deeptimestream.features.counter import NEVER
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.merge import with_attributes_of
+from deeptimestream.model.model import Model, load
 from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
 from deeptimestream.reading import Source, read_events
-from deeptimestream.record import Record
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.settings import Settings
 from deeptimestream.training import update
 from deeptimestream.training.held_out import prediction_table, score_samples
 from deeptimestream.training.loop import fit
-from deeptimestream.training.plan import Plan
-from deeptimestream.training.run import Folder, Run, progress_bars
+from deeptimestream.training.run import Folder, RunContext, progress_bars
 from deeptimestream.training.start import (
-    inherit_own,
+    custom_modules,
+    inherit_custom,
     inherit_settings,
     new_network,
-    own_parts,
     start_from,
 )
 from deeptimestream.training.trainer import Trainer
@@ -56,12 +56,12 @@ def train(
     `base` may be a module class of one's own, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
     """
-    own, settings = own_parts(settings, f)
+    own, settings = custom_modules(settings, f)
     base = init_from if init_from is None or isinstance(init_from, Model) else load(init_from)
     chosen = Settings.of(**settings) if base is None else inherit_settings(base, settings)
-    own = own if base is None else inherit_own(base, own)
+    own = own if base is None else inherit_custom(base, own)
     own.check(chosen.base, chosen.dynamics)
-    run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
+    run = RunContext.of(device, run_folder, resume, checkpoint_every, tensorboard)
     started = time.perf_counter()
     if base is None:
         log = log if isinstance(log, EventLog) else read_events(log)
@@ -72,9 +72,9 @@ def train(
     if chosen.leak_check:
         refuse_leaks(log)
     dataset = Dataset(log, chosen, None if base is None else base.vocabularies)
-    with progress_bars(progress and run.team.leads) as bars:
+    with progress_bars(progress and run.group.is_main) as bars:
         seconds = time.perf_counter() - started
-        model = train_on(dataset, chosen, run.team.device, bars, base, seconds, run, own)
+        model = train_on(dataset, chosen, run.group.device, bars, base, seconds, run, own)
         return update.refit(model, dataset, bars, run) if refit else model
 
 
@@ -85,29 +85,29 @@ def train_on(
     progress: Progress,
     base: Model | None = None,
     prepare_seconds: float = 0.0,
-    run: Run | None = None,
+    run: RunContext | None = None,
     own: CustomModules = BUILT_IN,
 ) -> Model:
     """Several models can train on one `dataset`, if they share its split and negatives."""
-    run, started = run or Run(), time.perf_counter()
-    plan = Plan(dataset, settings, dataset.events(TRAIN), device.type)
+    run, started = run or RunContext(), time.perf_counter()
+    sampler = BatchSampler(dataset, settings, dataset.events(TRAIN), device.type)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
     if dataset.label is not None:
-        dataset.check_enough(dataset.keep.take(dataset.label, plan.events), TRAIN)
-    sample = plan.sample()  # builds the counters
+        dataset.check_enough(dataset.store.take(dataset.label, sampler.events), TRAIN)
+    sample = sampler.sample()  # builds the counters
     prepare_seconds += time.perf_counter() - started
 
-    network = new_network(dataset, settings, plan.span, own)
+    network = new_network(dataset, settings, sampler.span, own)
     if len(sample.label):
         network.fit_whitening(sample.batch)
         # On a throwaway, so that compiling is not counted as training.
-        Trainer(copy.deepcopy(network).to(device), plan.steps, plan.batch_size).step(sample)
+        Trainer(copy.deepcopy(network).to(device), sampler.steps, sampler.batch_size).step(sample)
     if base is not None:
         start_from(base, network, dataset)
-    result = fit(network.to(device), plan, valid, progress, base is not None, run)
+    result = fit(network.to(device), sampler, valid, progress, base is not None, run)
     del network  # only the best is needed from here
 
-    scores = score_samples(result.network, plan.feed, test, run.team)
+    scores = score_samples(result.network, sampler.feature_store, test, run.group)
     metrics = {
         "valid": next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch),
         "test": summarise(
@@ -115,8 +115,8 @@ def train_on(
         ),
         "train": result.effort | {"prepare_seconds": prepare_seconds},
     }
-    record = Record(
-        learned_until=plan.span[1],
+    record = TrainingRecord(
+        learned_until=sampler.span[1],
         held_out_from=int(dataset.time.min(where=dataset.part == TEST, initial=NEVER)),
         best_epoch=result.best_epoch,
         curve=result.curve,

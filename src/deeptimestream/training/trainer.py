@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from deeptimestream.network import Network
+from deeptimestream.nn.network import Network
+from deeptimestream.sampling.sampler import Step
 from deeptimestream.training.optimisers import RowAdagrad
-from deeptimestream.training.plan import Step
 
 WARM_UP = 16  # steps
 FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number

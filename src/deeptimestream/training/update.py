@@ -6,25 +6,25 @@ from dataclasses import replace
 import numpy as np
 from rich.progress import Progress
 
-from deeptimestream.arrays import Array
-from deeptimestream.counters.counter import NEVER
-from deeptimestream.data.dataset import Dataset, too_few
-from deeptimestream.data.log import EventLog
-from deeptimestream.data.merge import merge_logs
-from deeptimestream.data.splits import TEST, TRAIN, split_by_last
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import log_loss, summarise
-from deeptimestream.model import Model, load
-from deeptimestream.network import Network
+from deeptimestream.evaluation.record import Metrics
+from deeptimestream.features.counter import NEVER
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.merge import merge_logs
+from deeptimestream.model.model import Model, load
+from deeptimestream.nn.network import Network
 from deeptimestream.reading import Source
-from deeptimestream.record import Metrics
+from deeptimestream.sampling.dataset import Dataset, too_few
+from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.sampling.splits import TEST, TRAIN, split_by_last
 from deeptimestream.settings import Settings
+from deeptimestream.storage.arrays import Array
 from deeptimestream.training.curves import Curves
 from deeptimestream.training.held_out import prediction_table, score_samples
 from deeptimestream.training.loop import fit
-from deeptimestream.training.plan import Plan
-from deeptimestream.training.run import Folder, Run, progress_bars
+from deeptimestream.training.run import Folder, RunContext, progress_bars
 from deeptimestream.training.start import grown
 
 PASSES = 2
@@ -52,7 +52,7 @@ def update(
     new ones, which also becomes `metrics["test"]`. `items` and `users` describe newcomers.
     `learning_rate` is by default the model's own, and the other keywords are those of `train`.
     """
-    run = Run.of(device, run_folder, resume, checkpoint_every, tensorboard)
+    run = RunContext.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
     recipe, started = _recipe(model, learning_rate), time.perf_counter()
     given = model.read(events, items=items, users=users)
@@ -61,14 +61,14 @@ def update(
     merged = merge_logs(model.log, given)
     log, metrics = merged.log, dict(model.metrics)
     network, dataset = _grow(model, log)
-    network, is_new = network.to(run.team.device), model.new_to_the_weights(merged, dataset)
+    network, is_new = network.to(run.group.device), model.new_to_the_weights(merged, dataset)
 
     # Growing changes no score, so these are the old model's.
-    unseen = dataset.keep.where(np.logical_and, is_new, dataset.is_sample)
-    samples, before = dataset.samples(unseen, TEST, keep=dataset.keep), None
-    feed = dataset.feed(model.settings)
+    unseen = dataset.store.where(np.logical_and, is_new, dataset.is_sample)
+    samples, before = dataset.samples(unseen, TEST, store=dataset.store), None
+    feature_store = dataset.feature_store(model.settings)
     if not too_few(samples.label):
-        scores = score_samples(network, feed, samples, run.team)
+        scores = score_samples(network, feature_store, samples, run.group)
         before = summarise(samples.rows.user, samples.label, scores, dataset.clicks_among(is_new))
         metrics["test"] = before
     predictions = prediction_table(log, samples, scores) if before else model.test_predictions
@@ -83,17 +83,19 @@ def update(
         given,
         merged,
     )  # if they came from files, this frees as much memory as the new tables take
-    with progress_bars(progress and run.team.leads) as bars:
+    with progress_bars(progress and run.group.is_main) as bars:
         network, effort = _learn(network, dataset, recipe, unlearned, new, bars, run)
     if before and len(samples.label) >= _ENOUGH_ROWS:
-        _check_learned(samples.label, scores, score_samples(network, feed, samples, run.team))
+        _check_learned(
+            samples.label, scores, score_samples(network, feature_store, samples, run.group)
+        )
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
     return Model(network, dataset.vocabularies, log, record, predictions, dataset)
 
 
-def refit(model: Model, evaluated: Dataset, progress: Progress, run: Run) -> Model:
+def refit(model: Model, evaluated: Dataset, progress: Progress, run: RunContext) -> Model:
     """Carry on through the validation and test parts of the dataset that `model` trained on."""
     if not progress.disable:
         progress.console.print("Carrying on through the validation and test events.")
@@ -121,7 +123,7 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
     if model.settings.has_test_period:
         return dataset.time > model.record.learned_until
     user, time = dataset.user[is_old], dataset.segment.events.user_time[is_old]
-    held_out[is_old] = split_by_last(user, time, dataset.log.user_ids, dataset.keep) != TRAIN
+    held_out[is_old] = split_by_last(user, time, dataset.log.user_ids, dataset.store) != TRAIN
     return held_out
 
 
@@ -150,18 +152,18 @@ def _learn(
     unlearned: Array,
     replayed: int,
     progress: Progress,
-    run: Run,
+    run: RunContext,
 ) -> tuple[Network, Metrics | None]:
     """Passes over the `unlearned` events and the `replayed` newest others."""
     if not (unlearned & dataset.is_sample).any():
         return network, None
     times = dataset.segment.events.in_order
     replay_from = times[-min(unlearned.sum() + replayed, len(times))] if replayed else NEVER
-    events = dataset.keep.where(
+    events = dataset.store.where(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),
     )
-    plan = Plan(dataset, recipe, events)
-    plan.span = dataset.log.period[1:]  # feeds go stale for as long as in training
-    result = fit(network, plan, None, progress, pretrained=True, run=run)
+    sampler = BatchSampler(dataset, recipe, events)
+    sampler.span = dataset.log.period[1:]  # feeds go stale for as long as in training
+    result = fit(network, sampler, None, progress, pretrained=True, run=run)
     return result.network, result.effort

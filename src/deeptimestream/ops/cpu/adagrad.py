@@ -4,10 +4,10 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from deeptimestream.arrays import Array, stable_order
 from deeptimestream.ops.constants import ADAGRAD_EPSILON, MOST_DECAY
 from deeptimestream.ops.cpu.launch import array, run, split_rows
 from deeptimestream.ops.cpu.simd import LANES, dot, kernel, load, prefetch, splat, store
+from deeptimestream.storage.arrays import Array, stable_order
 
 _COST = 4000  # of a token, in multiply-adds: it waits for memory
 _AHEAD = 16  # tokens

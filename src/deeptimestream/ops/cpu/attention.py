@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
@@ -28,6 +27,7 @@ from deeptimestream.ops.cpu.simd import (
     total,
 )
 from deeptimestream.ops.history import JaggedHistory
+from deeptimestream.storage.arrays import Array
 
 TILE = 48  # windows are added to a tile until it has this many pairs
 

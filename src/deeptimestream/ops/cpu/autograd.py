@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.launch import array
+from deeptimestream.storage.arrays import Array
 
 
 def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:

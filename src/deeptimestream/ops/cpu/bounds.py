@@ -1,7 +1,7 @@
 """Whether indices are in range. On a small request, NumPy's calls would cost more than this."""
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.storage.arrays import Array
 
 
 @kernel

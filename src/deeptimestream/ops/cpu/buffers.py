@@ -14,7 +14,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from deeptimestream.arrays import Array
+from deeptimestream.storage.arrays import Array
 
 _LARGE = 1 << 15  # floats
 _MOST_IDLE = 1 << 27

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats
 from deeptimestream.ops.cpu.launch import array, run, split_rows
 from deeptimestream.ops.cpu.simd import LANES, kernel, load, splat, store
+from deeptimestream.storage.arrays import Array
 
 _COST = 2000  # of a bag, in multiply-adds: it waits for memory
 

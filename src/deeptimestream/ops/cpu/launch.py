@@ -15,8 +15,8 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.caching import keep_on_disk
+from deeptimestream.storage.arrays import Array
 
 Result = TypeVar("Result")
 

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.buffers import floats
 from deeptimestream.ops.cpu.launch import array, run, split_windows
 from deeptimestream.ops.cpu.matmul import multiply
 from deeptimestream.ops.cpu.modes import decay, wave
 from deeptimestream.ops.cpu.simd import kernel, load, store, total
 from deeptimestream.ops.history import JaggedHistory
+from deeptimestream.storage.arrays import Array
 
 _COST = 2000  # of a pair, in multiply-adds
 

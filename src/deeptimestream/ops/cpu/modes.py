@@ -1,7 +1,7 @@
 """Every mode at once, a lane each, for use inside other kernels. `table` is `Modes.table`."""
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.simd import Lanes, cos_turns, exp, inline, load
+from deeptimestream.storage.arrays import Array
 from deeptimestream.units import WEEK
 
 

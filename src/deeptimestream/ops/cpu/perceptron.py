@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.constants import DICE_EPSILON
 from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats, zeros
@@ -28,6 +27,7 @@ from deeptimestream.ops.cpu.simd import (
     store,
 )
 from deeptimestream.ops.parameters import Gate, Layer
+from deeptimestream.storage.arrays import Array
 
 TILE = 120  # rows: a multiple of every block height
 ALPHA, MEAN, VARIANCE = range(3)

@@ -7,20 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_windows
-from deeptimestream.ops.cpu.simd import (
-    LANES,
-    accumulate,
-    dot,
-    kernel,
-    load,
-    splat,
-    store,
-)
+from deeptimestream.ops.cpu.simd import LANES, accumulate, dot, kernel, load, splat, store
 from deeptimestream.ops.history import JaggedHistory
+from deeptimestream.storage.arrays import Array
 
 _ONE = np.float32(1)
 _COST = 16  # of an element, in multiply-adds: these loops wait for memory

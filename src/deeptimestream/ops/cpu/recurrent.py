@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
@@ -26,6 +25,7 @@ from deeptimestream.ops.cpu.simd import (
     total,
 )
 from deeptimestream.ops.history import JaggedHistory
+from deeptimestream.storage.arrays import Array
 
 TILE = 24  # windows that step together
 RESET, UPDATE, PROPOSAL = range(3)

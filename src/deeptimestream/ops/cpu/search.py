@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from deeptimestream.arrays import Array, frozen
 from deeptimestream.ops.cpu.simd import inline, kernel
+from deeptimestream.storage.arrays import Array, frozen
 
 _ABREAST = 32
 

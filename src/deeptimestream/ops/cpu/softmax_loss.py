@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deeptimestream.arrays import Array
 from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_rows, summed
@@ -24,6 +23,7 @@ from deeptimestream.ops.cpu.simd import (
     store,
     total,
 )
+from deeptimestream.storage.arrays import Array
 
 TILE = 24  # rows
 

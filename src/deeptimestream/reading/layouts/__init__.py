@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from deeptimestream.errors import InputError
+from deeptimestream.reading.formats.sheet import Sheet, reporting_damage
+from deeptimestream.reading.formats.text import open_bytes, plain_name
 from deeptimestream.reading.layouts import amazon, ebnerd, kuairand, movielens, recbole, taobao
-from deeptimestream.reading.sheet import Sheet, reporting_damage
-from deeptimestream.reading.text import open_bytes, plain_name
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from deeptimestream.reading.delimited import headless_sheet
-from deeptimestream.reading.records import Record, json_records, record_sheet
-from deeptimestream.reading.sheet import Sheet
+from deeptimestream.reading.formats.delimited import headless_sheet
+from deeptimestream.reading.formats.records import Record, json_records, record_sheet
+from deeptimestream.reading.formats.sheet import Sheet
 
 _PRICE = re.compile(r"\$?(\d[\d,]*(?:\.\d+)?)")
 _RELATED = re.compile(r"'related': \{[^{}]*\}")

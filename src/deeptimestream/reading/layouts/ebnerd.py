@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.schema import Kind
-from deeptimestream.reading.parquet import parquet_sheet
-from deeptimestream.reading.sheet import Sheet
+from deeptimestream.log.schema import Kind
+from deeptimestream.reading.formats.parquet import parquet_sheet
+from deeptimestream.reading.formats.sheet import Sheet
 
 _SHOWN, _CLICKED = "article_ids_inview", "article_ids_clicked"
 _ALLOWED: dict[str, Kind] = {

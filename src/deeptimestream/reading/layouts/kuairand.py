@@ -6,10 +6,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.data.schema import Kind
-from deeptimestream.reading.delimited import delimited_sheet
-from deeptimestream.reading.names import known_keys
-from deeptimestream.reading.sheet import Sheet
+from deeptimestream.log.schema import Kind
+from deeptimestream.reading.formats.delimited import delimited_sheet
+from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.parsing.names import known_keys
 
 _ALLOWED: dict[str, Kind] = {
     "category": "categorical",

@@ -8,11 +8,11 @@ from itertools import compress, islice
 from pathlib import Path
 
 from deeptimestream.errors import InputError
-from deeptimestream.reading.cells import quoted
-from deeptimestream.reading.delimited import headless_sheet
-from deeptimestream.reading.records import Record, record_sheet
-from deeptimestream.reading.sheet import Sheet
-from deeptimestream.reading.text import lines
+from deeptimestream.reading.formats.delimited import headless_sheet
+from deeptimestream.reading.formats.records import Record, record_sheet
+from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.formats.text import lines
+from deeptimestream.reading.parsing.cells import quoted
 
 _RATINGS = ["user_id", "item_id", "rating", "timestamp"]
 _GENRES = (  # noqa: SIM905

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from deeptimestream.data.schema import Kind
 from deeptimestream.errors import InputError
-from deeptimestream.reading import cells
-from deeptimestream.reading.delimited import headless_sheet
-from deeptimestream.reading.names import feature_name, words
-from deeptimestream.reading.records import Record, record_sheet
-from deeptimestream.reading.sheet import Sheet
-from deeptimestream.reading.text import encoding_of, lines
+from deeptimestream.log.schema import Kind
+from deeptimestream.reading.formats.delimited import headless_sheet
+from deeptimestream.reading.formats.records import Record, record_sheet
+from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.formats.text import encoding_of, lines
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.names import feature_name, words
 
 _KINDS: dict[str, Kind] = {"token": "categorical", "token_seq": "multi", "float": "numeric"}
 _GROUPINGS = ("category", "categories", "class", "genre", "genres")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deeptimestream.reading.delimited import headless_sheet
-from deeptimestream.reading.sheet import Sheet
+from deeptimestream.reading.formats.delimited import headless_sheet
+from deeptimestream.reading.formats.sheet import Sheet
 
 
 def behaviour(path: Path) -> Sheet:

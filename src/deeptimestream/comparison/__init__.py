@@ -1,0 +1,1 @@
+"""Bases, dynamics and baselines, measured on the same rows."""

@@ -1,0 +1,201 @@
+"""What a comparison found: the figures of each model and reference, and which one to use."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+from deeptimestream.evaluation.baselines import Baseline
+from deeptimestream.evaluation.metrics import (
+    deciding_metric,
+    paired_bootstrap,
+    rela_impr,
+    summarise,
+)
+from deeptimestream.evaluation.record import Metrics, TrainingRecord
+from deeptimestream.evaluation.slices import mean
+from deeptimestream.evaluation.staleness import FrozenTest
+from deeptimestream.evaluation.tables import (
+    METRIC_NAMES,
+    TextTable,
+    left_out_note,
+    metric_cells,
+    model_name,
+    number,
+)
+from deeptimestream.reports.interests import Interests
+from deeptimestream.sampling.dataset import Samples
+from deeptimestream.settings import NO_STREAM
+from deeptimestream.storage.arrays import Array
+
+FIGURES = (*METRIC_NAMES, "calibration")  # the other metrics are counts, alike for every seed
+KEY = (
+    "Test figures are means over the seeds, and ± is GAUC's standard deviation among them. "
+    "RelaImpr is the paper's: GAUC over the GAUC of the same base alone, minus 1, with no 0.5 "
+    "subtracted first. The interval is for the difference between those two, from a paired "
+    "bootstrap over users."
+)
+
+
+class Outcome(BaseModel):
+    """What is kept of one trained model, besides its test scores."""
+
+    record: TrainingRecord
+    live: Metrics | None = None
+    frozen: Metrics | None = None
+    interests: Interests | None
+
+
+class SeedRun(NamedTuple):
+    outcome: Outcome
+    scores: Array  # of the test rows
+
+
+SeedRuns = Mapping[tuple[str, str], Sequence[SeedRun]]  # by base and dynamics, one for each seed
+
+
+class Figures(BaseModel):
+    name: str
+    valid: Metrics
+    test: Metrics
+    live: Metrics | None = None  # of the rows of a `FrozenTest`
+    frozen: Metrics | None = None
+
+
+class Result(Figures):
+    """Means over the seeds."""
+
+    base: str
+    dynamics: str
+    gauc_by_seed: list[float | None]
+    seconds: float  # of training
+    rela_impr: float | None = None  # in percent, over the same base alone
+    interval: dict[str, float] | None = None  # that gain in GAUC: difference, low and high
+
+
+class Recommendation(BaseModel):
+    base: str
+    dynamics: str
+    chosen_by: str  # the validation metric
+    text: str
+
+
+class Comparison(BaseModel):
+    settings: dict[str, Any]  # those that all the models share
+    seeds: list[int]
+    frozen_at: int | None  # microseconds; None if the protocol has no test period
+    results: list[Result]
+    references: list[Figures]
+    recommendation: Recommendation
+
+    def counts(self) -> str:
+        """What the test figures rest on."""
+        test = self.results[0].test
+        text = (
+            "All on the same {rows:,} test rows: {clicks:,} clicks, {gauc_users:,} users in GAUC."
+        )
+        return f"{text.format(**test)} {left_out_note('test', test)}".strip()
+
+    def table(self) -> TextTable:
+        def cells(each: Figures) -> list[str]:
+            frozen = None if each.frozen is None else each.frozen["gauc"]
+            return [each.name, *metric_cells(each.test), number(frozen)]
+
+        rows = []
+        for result in self.results:
+            name, gauc, *others = cells(result)
+            if len(self.seeds) > 1 and result.test["gauc"] is not None:
+                gauc += f" ± {np.std(np.array(result.gauc_by_seed), ddof=1):.4f}"
+            gain = ["", ""]
+            if result.interval:
+                bounds = "{low:+.4f} to {high:+.4f}".format(**result.interval)
+                gain = [number(result.rela_impr, "+.2f", "%"), bounds]
+            rows.append([name, gauc, *others, *gain, f"{result.seconds:,.1f} s"])
+        rows += [[*cells(reference), "", "", ""] for reference in self.references]
+        header = ["", *METRIC_NAMES.values(), "frozen GAUC", "RelaImpr", "95% interval", "training"]
+        best = self.recommendation
+        return TextTable(header, rows, marked=model_name(best.base, best.dynamics))
+
+
+def measure_models(runs: SeedRuns, test: Samples) -> list[Result]:
+    results = {key: _average(*key, seeds) for key, seeds in runs.items()}
+    for (base, dynamics), result in results.items():
+        if dynamics != NO_STREAM:
+            result.rela_impr = rela_impr(result.test["gauc"], results[base, NO_STREAM].test["gauc"])
+            timed, alone = (
+                [run.scores for run in runs[base, each]] for each in (dynamics, NO_STREAM)
+            )
+            interval = paired_bootstrap(test.rows.user, test.label, timed, alone)
+            result.interval = None if interval is None else interval._asdict()
+    return list(results.values())
+
+
+def _average(base: str, dynamics: str, seeds: Sequence[SeedRun]) -> Result:
+    def means(each: list[Metrics]) -> Metrics:
+        return each[0] | {
+            key: mean([one[key] for one in each]) for key in each[0] if key in FIGURES
+        }
+
+    metrics = [run.outcome.record.metrics for run in seeds]
+    live = [run.outcome.live for run in seeds if run.outcome.live]
+    frozen = [run.outcome.frozen for run in seeds if run.outcome.frozen]
+    return Result(
+        name=model_name(base, dynamics),
+        base=base,
+        dynamics=dynamics,
+        valid=means([each["valid"] for each in metrics]),
+        test=means([each["test"] for each in metrics]),
+        live=means(live) if live else None,
+        frozen=means(frozen) if frozen else None,
+        gauc_by_seed=[each["test"]["gauc"] for each in metrics],
+        seconds=np.mean([each["train"]["seconds"] for each in metrics]),
+    )
+
+
+def measure_baseline(
+    reference: Baseline, valid: Samples, test: Samples, frozen_test: FrozenTest | None
+) -> Figures:
+    def measure(samples: Samples) -> Metrics:
+        metrics = summarise(samples.rows.user, samples.label, reference.score(samples.rows))
+        undefined = () if reference.is_probability else ("log_loss", "calibration")
+        return metrics | dict.fromkeys(undefined)
+
+    figures = Figures(name=reference.name, valid=measure(valid), test=measure(test))
+    if frozen_test is not None:
+        figures.live, figures.frozen = map(measure, frozen_test)
+    return figures
+
+
+def recommend(
+    results: Sequence[Result], references: Sequence[Figures], labelled: bool
+) -> Recommendation:
+    """By the validation figure that also stops training. Test figures play no part."""
+    metric, sign = deciding_metric(labelled)
+
+    def merit(each: Figures) -> float:
+        return -np.inf if each.valid[metric] is None else sign * each.valid[metric]
+
+    def shown(each: Figures) -> str:
+        return number(each.valid[metric])
+
+    best, rival = max(results, key=merit), max(references, key=merit)
+    text = (
+        f"Use --base {best.base} --dynamics {best.dynamics}. It has the best validation "
+        f"{METRIC_NAMES[metric]}, {shown(best)}"
+    )
+    if best.dynamics != NO_STREAM:
+        alone = next(
+            each for each in results if (each.base, each.dynamics) == (best.base, NO_STREAM)
+        )
+        text += f", against {shown(alone)} for {alone.name}."
+    elif timed := [each for each in results if each.dynamics != NO_STREAM]:
+        next_best = max(timed, key=merit)
+        text += f". Time did not help: {next_best.name} reached {shown(next_best)}."
+    else:
+        text += "."
+    if merit(rival) >= merit(best):
+        text += f" But no model beat “{rival.name}” ({shown(rival)}), which ignores the user."
+    else:
+        text += f" Ignoring the user, “{rival.name}” reached {shown(rival)}."
+    return Recommendation(base=best.base, dynamics=best.dynamics, chosen_by=metric, text=text)

@@ -1,0 +1,43 @@
+"""What a model remembers of its training."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+Metrics = dict[str, Any]
+CURVES = "curves.csv"
+VALID_FIGURES = ("gauc", "auc", "log_loss")
+
+
+class Epoch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    epoch: int  # 0 is the model before its first step
+    loss: float | None  # the target loss, over the epoch
+    valid: Metrics
+    seconds: float  # of training, so far
+
+    def figures(self) -> dict[str, float | None]:
+        valid = {f"valid_{name}": self.valid.get(name) for name in VALID_FIGURES}
+        return {"epoch": self.epoch, "seconds": self.seconds, "train_loss": self.loss} | valid
+
+
+def curves_csv(rows: Iterable[dict[str, float | None]], header: bool = True) -> str:
+    """Lines for rows that each have some of `Epoch.figures`."""
+    names = list(Epoch(epoch=0, loss=None, valid={}, seconds=0).figures())
+    cells = [["" if row.get(name) is None else str(row[name]) for name in names] for row in rows]
+    return "".join(",".join(line) + "\n" for line in [names] * header + cells)
+
+
+class TrainingRecord(BaseModel):
+    """Times are microseconds."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    learned_until: int  # the newest event that the weights have seen
+    held_out_from: int | None  # the oldest test event; None once the test part is learned
+    appended: int = 0  # events at the end of the log that came after the weights, by `with_events`
+    best_epoch: int
+    curve: list[Epoch]
+    metrics: dict[str, Metrics]

@@ -1,0 +1,153 @@
+"""From feature values to embedding rows.
+
+Every kind of value becomes a weighted bag of rows: one row for a category, several for a list, and
+for a number the two quantiles around it. The first row of each field stands for unknown or missing.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from deeptimestream.log.schema import Kind
+from deeptimestream.storage.arrays import Array, offsets_of, ranges, stable_order
+from deeptimestream.storage.arrow import plain, positions_in
+from deeptimestream.storage.columns import ColumnStore
+
+QUANTILES = 9
+_FIT_ROWS = 1 << 22  # looked at together, and the most that quantiles are taken from
+
+
+class Bags(NamedTuple):
+    """Bag `i` holds the rows and weights from `offsets[i]` to `offsets[i + 1]`."""
+
+    offsets: Array
+    rows: Array
+    weights: Array
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable["Bags"], store: ColumnStore) -> "Bags":
+        def end_to_end() -> Iterator[Bags]:
+            tokens = 0
+            for number, (offsets, rows, weights) in enumerate(blocks):
+                yield cls(offsets[min(number, 1) :] + tokens, rows, weights)
+                tokens += len(rows)
+
+        return cls(*store.join(end_to_end()))
+
+    def take(self, index: Array) -> "Bags":
+        if len(self.rows) == len(self.offsets) - 1:  # no bag is empty, so each has one row
+            return Bags(np.arange(len(index) + 1), self.rows[index], self.weights[index])
+        starts = self.offsets[index]
+        lengths = self.offsets[index + 1] - starts
+        positions = ranges(starts, lengths)
+        return Bags(offsets_of(lengths), self.rows[positions], self.weights[positions])
+
+
+@dataclass(frozen=True)
+class FieldVocabulary:
+    name: str
+    kind: Kind
+    values: pa.Array  # the known values, or the quantiles of a number
+
+    @classmethod
+    def fit(cls, name: str, kind: Kind, column: pa.ChunkedArray, rows: Array) -> "FieldVocabulary":
+        starts, found = range(0, max(len(rows), 1), _FIT_ROWS), []
+        for block in (slice(start, start + _FIT_ROWS) for start in starts):
+            cells = plain(column[block].filter(rows[block]))
+            cells = (cells.flatten() if kind == "multi" else cells).drop_null()
+            found.append(cells[:: len(starts)] if kind == "numeric" else cells.unique())
+        values = pa.chunked_array(found)
+        if kind != "numeric":
+            return cls(name, kind, values.unique().sort().cast(pa.string()))
+        levels = np.linspace(0, 1, QUANTILES)
+        knots = np.quantile(values, levels, method="nearest") if len(values) else np.zeros(1)
+        return cls(name, kind, pa.array(np.unique(knots)))
+
+    def joined(self, other: "FieldVocabulary") -> "FieldVocabulary":
+        """Known values keep their places, new ones follow, and numbers keep their scale."""
+        if self.kind == "numeric":
+            return self
+        return FieldVocabulary(
+            self.name, self.kind, pa.concat_arrays([self.values, other.values]).unique()
+        )
+
+    def encode(self, column: pa.Array) -> tuple[Array, Array, Array]:
+        """For each token: the cell that it belongs to, its row within this field, its weight."""
+        cells = np.arange(len(column))
+        if self.kind == "categorical":
+            return cells, positions_in(self.values, column) + 1, np.ones(len(cells))
+        if self.kind == "multi":
+            lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+            owners, empty = np.repeat(cells, lengths), cells[lengths == 0]
+            rows = np.append(positions_in(self.values, column.flatten()) + 1, np.zeros_like(empty))
+            owners = np.append(owners, empty)
+            return owners, rows, 1 / np.maximum(lengths, 1)[owners]
+        numbers = column.to_numpy(zero_copy_only=False)
+        place = np.interp(numbers, self.values, np.arange(1, len(self.values) + 1))
+        place[np.isnan(numbers)] = 0
+        rows, above = np.append(np.floor(place), np.ceil(place)), place % 1
+        return np.tile(cells, 2), rows.astype(np.int64), np.append(1 - above, above)
+
+
+class Vocabulary:
+    """The fields that share one embedding table."""
+
+    def __init__(self, fields: list[FieldVocabulary]) -> None:
+        self.fields = fields
+        self.starts = offsets_of(np.array([len(field.values) + 1 for field in fields], dtype=int))
+
+    @classmethod
+    def fit(cls, table: pa.Table, kinds: Mapping[str, Kind], rows: Array) -> "Vocabulary":
+        """Learn from the rows that the mask `rows` marks."""
+        return cls(
+            [FieldVocabulary.fit(name, kind, table[name], rows) for name, kind in kinds.items()]
+        )
+
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        return self  # it never changes
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def joined(self, other: "Vocabulary") -> "Vocabulary":
+        theirs = {field.name: field for field in other.fields}
+        return Vocabulary([field.joined(theirs[field.name]) for field in self.fields])
+
+    def rows_in(self, smaller: "Vocabulary") -> Array:
+        """For each row, the row that stood for its value before `smaller` was joined to more."""
+        field = np.repeat(np.arange(len(self.fields)), np.diff(self.starts))
+        place = np.arange(len(self)) - self.starts[field]
+        return smaller.starts[field] + np.where(place < np.diff(smaller.starts)[field], place, 0)
+
+    def missing(self, size: int) -> pa.Table:
+        """A table in which nothing is known."""
+        types = {
+            "categorical": pa.string(),
+            "numeric": pa.float64(),
+            "multi": pa.list_(pa.string()),
+        }
+        return pa.table({field.name: pa.nulls(size, types[field.kind]) for field in self.fields})
+
+    def encode(self, table: pa.Table) -> Bags:
+        tokens = []
+        for field, start in zip(self.fields, self.starts, strict=False):
+            cells, rows, weights = field.encode(plain(table[field.name]))
+            tokens.append((cells, (rows + start).astype(np.int32), weights.astype(np.float32)))
+        cells, rows, weights = map(np.concatenate, zip(*tokens, strict=True))
+        order = stable_order(cells)
+        offsets = offsets_of(np.bincount(cells, minlength=len(table)))
+        return Bags(offsets, rows[order], weights[order] / np.float32(len(self.fields) ** 0.5))
+
+    def encode_all(self, table: pa.Table, store: ColumnStore) -> Bags:
+        """`encode` for a table as long as a log."""
+        return Bags.of_blocks((self.encode(table[b]) for b in store.blocks(len(table))), store)
+
+    def drop_ids(self, bags: Bags, share: float, random: np.random.Generator) -> None:
+        """Make some tokens unknown, in place. That is how the unknown rows get trained."""
+        chosen = np.flatnonzero(random.random(len(bags.rows), dtype=np.float32) < share)
+        field = np.searchsorted(self.starts, bags.rows[chosen], side="right") - 1
+        bags.rows[chosen] = self.starts[field]

@@ -1,0 +1,1 @@
+"""The event log: its schema, period and files, the rule for repeats, merging, and a simulator."""

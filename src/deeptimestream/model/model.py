@@ -1,0 +1,263 @@
+"""A trained model, in users' terms: their ids, their times, their files."""
+
+import html
+import warnings
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.errors import InputError, StaleCountsWarning
+from deeptimestream.evaluation.leaks import refuse_leaks
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.record import Metrics, TrainingRecord
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
+from deeptimestream.features.counter import NEVER
+from deeptimestream.features.entities import Vocabularies
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.features.vocabulary import Bags
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.merge import Merged, counted_once, merge_logs
+from deeptimestream.log.prepared import open_prepared
+from deeptimestream.model.folder import Parts, read_parts, read_predictions, save_parts
+from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
+from deeptimestream.nn.network import Network
+from deeptimestream.ops.devices import find_device
+from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
+from deeptimestream.reading.live import RecordReader, as_id
+from deeptimestream.reading.sources import paths_of
+from deeptimestream.sampling.dataset import Dataset, too_few
+from deeptimestream.sampling.splits import TEST
+from deeptimestream.scoring.scores import best_first, score_candidates, score_items, score_rows
+from deeptimestream.storage.arrays import Array
+from deeptimestream.units import HOUR, format_duration, format_time
+
+Time = str | int | float | datetime
+STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
+
+
+class Ranked(NamedTuple):
+    item_id: str
+    score: float
+
+
+class Model:
+    """Made by `train` or `load`. It holds the weights, and the log that histories come from."""
+
+    def __init__(
+        self,
+        network: Network,
+        vocabularies: Vocabularies,
+        log: EventLog,
+        record: TrainingRecord,
+        predictions: pa.Table | pa.Buffer | None = None,
+        trained_on: Dataset | None = None,
+    ) -> None:
+        self.network, self.vocabularies, self.log = network, vocabularies, log
+        self.record, self._predictions = record, predictions
+        self.settings, self.schema = network.settings, log.schema
+        if trained_on is not None and self.settings.protocol != "paper":
+            self.dataset = trained_on  # its index serves for scoring too
+
+    @property
+    def metrics(self) -> dict[str, Metrics]:
+        """`valid`, `test` and `train`, as in metrics.json."""
+        return self.record.metrics
+
+    @cached_property
+    def test_predictions(self) -> pa.Table | None:
+        """As in test_predictions.parquet, which is read only now: it may be long."""
+        stored = self._predictions
+        return read_predictions(stored) if isinstance(stored, pa.Buffer) else stored
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """The log as a live system sees it: whatever the protocol, no tied event is history."""
+        strict = self.settings.model_copy(update={"protocol": "default", "split": "time"})
+        return Dataset(self.log, strict, self.vocabularies)
+
+    @cached_property
+    def feature_store(self) -> FeatureStore:
+        return self.dataset.feature_store(self.settings)
+
+    @property
+    def newest_event(self) -> int:
+        """In microseconds. A few events that are dated far ahead do not move it."""
+        return self.log.period.end
+
+    @property
+    def learned_until(self) -> int:
+        return min(self.record.learned_until, self.newest_event)
+
+    def with_events(self, events: Source | EventLog) -> "Model":
+        """The same weights, with newer events to take histories and counts from."""
+        merged = merge_logs(self.log, self.read(events))
+        record = self.record.model_copy(update={"appended": self._appended(merged)})
+        return Model(self.network, self.vocabularies, merged.log, record, self._predictions)
+
+    def new_to_the_weights(self, merged: Merged, dataset: Dataset) -> Array:
+        """A mask of the events of `dataset`, a merged log, that came after training."""
+        is_new = dataset.order >= len(merged.log) - self._appended(merged)
+        if self.record.held_out_from is None:
+            is_new |= (self.learned_until < dataset.time) & (dataset.time <= self.newest_event)
+        return is_new
+
+    def _appended(self, merged: Merged) -> int:
+        still_there = merged.kept[len(self.log) - self.record.appended :]
+        return int(still_there.sum()) + merged.new_events
+
+    def read(
+        self,
+        events: Source | EventLog,
+        *,
+        items: Source = None,
+        users: Source = None,
+        anew: bool = False,
+    ) -> EventLog:
+        """More events, read as the training log was. If `anew`, attributes may differ from its."""
+        paths = paths_of(events)
+        if len(paths) > 1 and (len(set(paths)) < len(paths) or any(map(open_prepared, paths))):
+            logs = [self.read(path, items=items, users=users, anew=anew) for path in paths]
+            return counted_once(logs, np.repeat(np.arange(len(logs)), list(map(len, logs))))
+        log = events if isinstance(events, EventLog) else open_prepared(events)
+        if log is None:
+            return read_more(
+                events, self.schema, None if anew else self.log, items=items, users=users
+            )
+        if items is not None or users is not None:
+            raise InputError("This log has been read already. Give its side tables with its files.")
+        for name in ("labelled", "context", "user_attributes", "item_attributes"):
+            given, known = getattr(log.schema, name), getattr(self.schema, name)
+            if given != known and not ("attributes" in name and given.items() <= known.items()):
+                raise InputError(
+                    f"This log has {name} = {given}, but the model's had {known}. Pass the file or "
+                    "table itself, and it is read as the training log was."
+                )
+        return log
+
+    def predict(self, candidates: Source, events: Source | EventLog | None = None) -> Array:
+        """A score for each row of `user_id`, `item_id`, `timestamp` and context, in order.
+
+        Each row sees only events before its own time, from the model's log and from `events`.
+        Rows that are much later than all of those raise a `StaleCountsWarning`.
+        """
+        model = self if events is None else self.with_events(events)
+        log = read_candidates(candidates, self.schema, model.log)
+        if notice := model.staleness(log.time):
+            warnings.warn(notice, StaleCountsWarning, stacklevel=2)
+        return score_candidates(
+            self.network, model.feature_store, self.vocabularies.get("context"), log
+        )
+
+    def staleness(self, time: Array) -> str | None:
+        """What to tell a user who scores at these times, if the log ends well before them."""
+        late = np.count_nonzero(time > self.newest_event + STALE_AFTER)
+        if late <= len(time) // 100:
+            return None
+        return (
+            f"Counts and histories are stale for {late:,} of {len(time):,} rows: the newest event is "
+            f"from {format_time(self.newest_event)}, up to "
+            f"{format_duration(time.max() - self.newest_event)} before them. Pass the events since "
+            "then with --events. These rows may be among them: none sees its own time or later."
+        )
+
+    def rank(
+        self,
+        user: str | int,
+        at: Time | None = None,
+        top: int = 10,
+        context: Mapping[str, object] | None = None,
+    ) -> list[Ranked]:
+        """The best items among those with an event before `at`: by default, all that are known."""
+        if top < 1:
+            raise InputError(f"top = {top}: ask for at least one item.")
+        user = as_id(user, "user")
+        time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
+        entities, items = (
+            self.feature_store.entities,
+            np.flatnonzero(self.dataset.first_seen < time),
+        )
+        code = entities.users.code_of(user)
+        scores = score_items(
+            self.network, self.feature_store, code, items, time, self.context_bag(context)
+        )
+        best = best_first(scores, top)
+        return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
+
+    def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
+        """One row of context. A column that is left out counts as unknown."""
+        row = RecordReader(self.schema, self.newest_event).features(context, "context", "context")
+        if "context" not in self.vocabularies:
+            return None
+        return self.vocabularies["context"].encode(feature_table([row], self.schema.context))
+
+    def evaluate(self, events: Source | EventLog, frozen: bool = False) -> Metrics:
+        """Metrics over those of `events` that are in the model's test part, or newer than its log.
+
+        With `frozen`, counts and histories stop where those events begin, as if the feed had died.
+        """
+        given = self.read(events)
+        if self.settings.leak_check:
+            refuse_leaks(given)
+        merged = merge_logs(self.log, given)
+        dataset = Dataset(merged.log, self.settings, self.vocabularies)
+        unseen = self.new_to_the_weights(merged, dataset) & (dataset.time > self.learned_until)
+        if self.record.held_out_from is not None and self.settings.has_test_period:
+            unseen = dataset.time >= self.record.held_out_from
+        elif self.record.held_out_from is not None:
+            unseen |= dataset.part == TEST
+        unseen &= dataset.store.take(merged.given, dataset.order)
+        chosen = dataset.store.where(np.logical_and, unseen, dataset.is_sample)
+        if not len(chosen):
+            raise InputError(
+                "None of these events can be scored honestly: the model was trained or selected on "
+                f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
+                "evaluate on newer events."
+            )
+        if frozen:
+            since = int(dataset.time.min(where=unseen, initial=NEVER))
+            if since <= self.learned_until:
+                raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
+            rows, label = FrozenTest.of(dataset, chosen, since).frozen
+        else:
+            rows, label = dataset.samples(chosen, TEST, store=dataset.store)
+        if few := too_few(label):
+            raise InputError(f"The events that the model has not learned have {few}. Give more.")
+        scores = score_rows(self.network, dataset.feature_store(self.settings), rows)
+        return summarise(rows.user, label, scores, dataset.clicks_among(unseen))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model folder all at once. Only an earlier model folder is ever replaced."""
+        parts = Parts(self.network, self.vocabularies, self.log, self.record, self.test_predictions)
+        self.record = save_parts(parts, Path(path), self._write_report)
+
+    def _write_report(self, folder: Path) -> None:
+        # Imported here, so that loading and scoring do not wait for Matplotlib.
+        from deeptimestream.reports.model_report import model_report
+        from deeptimestream.reports.page import REPORT
+
+        try:
+            page = model_report(self.network, self.dataset, self.record, self.test_predictions)
+        except Exception as error:  # no fault in a picture is worth a finished training
+            page = f"The model is saved, but its report could not be made: {error!r}"
+            warnings.warn(page, RuntimeWarning, stacklevel=4)
+            page = f'<!doctype html><meta charset="utf-8"><p>{html.escape(page)}'
+        (folder / REPORT).write_text(page, encoding="utf-8")
+
+
+def load(
+    path: str | PathLike[str],
+    device: str = "cpu",
+    *,
+    base: MakeBase | None = None,
+    f: MakeField | None = None,
+) -> Model:
+    """Open a model folder. No code in it is ever run: own classes are given as to `train`."""
+    parts = read_parts(Path(path), CustomModules(base, f))
+    parts.network.to(find_device(device))
+    return Model(*parts)

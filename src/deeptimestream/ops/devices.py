@@ -1,0 +1,29 @@
+"""Where the network runs."""
+
+import torch
+from torch import Tensor
+
+from deeptimestream.errors import InputError
+from deeptimestream.storage.arrays import Array
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"There is no device {str(name)!r}. Use cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"PyTorch finds no GPU {str(name)!r} here. Use --device cpu.")
+    return device
+
+
+def to_tensor(device: torch.device, array: Array) -> Tensor:
+    """The host does not wait for a GPU to take the copy."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = array  # PyTorch's own copy would wake all its threads
+    return pinned.to(device, non_blocking=True)

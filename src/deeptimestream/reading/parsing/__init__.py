@@ -1,0 +1,1 @@
+"""What a cell or a column name means: ids, times, numbers and lists."""

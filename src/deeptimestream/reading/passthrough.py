@@ -1,0 +1,60 @@
+"""Candidates as they were given, to be written back with their scores."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+
+import pyarrow as pa
+
+from deeptimestream.log.schema import Schema
+from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.new_rows import candidate_sheets
+from deeptimestream.reading.parsing.columns import as_text
+from deeptimestream.reading.parsing.names import key
+from deeptimestream.reading.sources import Source, folder_for
+from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.columns import in_memory
+from deeptimestream.storage.disk import DiskStore
+
+
+def rows_as_given(source: Source, schema: Schema) -> pa.Table:
+    """Those of large files are in mapped files."""
+    store = DiskStore(folder) if (folder := folder_for(source)) else in_memory
+    batches = (batch for sheet in candidate_sheets(source, schema) for batch in _batches(sheet))
+    return _stack([store.table(*alike) for alike in groupby(batches, attrgetter("schema"))])
+
+
+def with_scores(rows: pa.Table, scores: Array) -> pa.Table:
+    if "score" in rows.column_names:  # kept, under a name that is free
+        old = "previous_score"
+        while old in rows.column_names:
+            old = f"previous_{old}"
+        rows = rows.rename_columns({"score": old})
+    return rows.append_column("score", [scores])
+
+
+def _batches(sheet: Sheet) -> Iterator[pa.RecordBatch]:
+    """At least one, so that a file with no rows keeps its header."""
+    batches = (rows.batch.select(sheet.columns) for rows in sheet.batches(sheet.columns))
+    header = pa.record_batch({name: pa.array([], pa.string()) for name in sheet.columns})
+    yield next(batches, header)
+    yield from batches
+
+
+def _stack(tables: Sequence[pa.Table]) -> pa.Table:
+    """One table. A column becomes text if the files give it different types."""
+    types: dict[str, set[pa.DataType]] = {}
+    headers: dict[str, str] = {}
+    for field in (field for table in tables for field in table.schema):
+        types.setdefault(key(field.name), set()).add(field.type)
+        headers.setdefault(key(field.name), field.name)
+    parts = [
+        {
+            headers[key(name)]: column
+            if len(types[key(name)]) == 1
+            else as_text(column.combine_chunks())
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+        for table in tables
+    ]
+    return pa.concat_tables(map(pa.table, parts), promote_options="default")

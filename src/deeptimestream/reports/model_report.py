@@ -1,0 +1,112 @@
+"""The report in a model's folder."""
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.record import TrainingRecord
+from deeptimestream.evaluation.slices import sample_rows
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
+from deeptimestream.evaluation.tables import left_out_note, metrics_table, model_name
+from deeptimestream.nn.network import Network
+from deeptimestream.reports import page
+from deeptimestream.reports.interests import trace_interests
+from deeptimestream.reports.page import Section
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.scoring.scores import score_rows
+from deeptimestream.storage.arrow import plain, positions_in
+from deeptimestream.units import format_time
+
+EVENTS_RESCORED = 8_192  # the most that are scored again, with live counts and with frozen ones
+
+
+def model_report(
+    network: Network, dataset: Dataset, record: TrainingRecord, predictions: pa.Table | None
+) -> str:
+    settings, labelled = network.settings, dataset.label is not None
+    name = model_name(settings.base, settings.dynamics)
+    summary = (
+        f"It has learned from events up to {format_time(record.learned_until)}. To see what time "
+        "adds over the base model alone, and over popularity, run “dts compare”."
+    )
+    sections = [
+        _results(record, labelled),
+        page.interests_section(name, trace_interests(network, dataset)),
+        _frozen(name, network, dataset, record),
+        page.curves_section("Learning curves", {name: [record.curve]}, labelled),
+        *_diagnoses(name, network, dataset, record, predictions),
+    ]
+    return page.render(f"Model: {name}", summary, dataset, settings.model_dump(), sections)
+
+
+def _results(record: TrainingRecord, labelled: bool) -> Section:
+    parts = {"validation": record.metrics["valid"], "test": record.metrics["test"]}
+    table = metrics_table(parts, labelled, marked="test")
+    left_out = left_out_note("test", parts["test"])
+    if "update" in record.metrics:
+        text = (
+            "This model has been updated. The test figures are from before it learned their rows. "
+            "The validation figures and the learning curves are those of its first training."
+        )
+        return Section("Results", f"{text} {left_out}", table)
+    train = record.metrics["train"]
+    text = (
+        f"Epoch {record.best_epoch} of {train['epochs']} was chosen on validation. Training took "
+        f"{train['seconds']:,.1f} s for {train['samples']:,} samples."
+    )
+    if record.held_out_from is None:
+        text += " The test figures are from before the model went on to learn the test part."
+    return Section("Results", f"{text} {left_out}", table)
+
+
+def _frozen(name: str, network: Network, dataset: Dataset, record: TrainingRecord) -> Section:
+    since = record.held_out_from
+    advice = "“dts evaluate --frozen” measures it on newer events."
+    if not network.settings.has_test_period:
+        return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD} {advice}")
+    if since is None:
+        return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")
+    events = np.flatnonzero((dataset.time >= since) & dataset.is_sample)
+    chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
+    live, frozen = (
+        summarise(
+            rows.user, label, score_rows(network, dataset.feature_store(network.settings), rows)
+        )
+        for rows, label in FrozenTest.of(dataset, chosen, since)
+    )
+    note = ""
+    if len(chosen) < len(events):
+        note = (
+            f" From a sample of {len(chosen):,} of the {len(events):,} events since then; "
+            "“dts evaluate --frozen” takes them all."
+        )
+    return page.frozen_section({name: (live, frozen)}, since, note)
+
+
+def _diagnoses(
+    name: str,
+    network: Network,
+    dataset: Dataset,
+    record: TrainingRecord,
+    predictions: pa.Table | None,
+) -> list[Section]:
+    if predictions is None:
+        text = "Not shown: the model's folder had no test_predictions.parquet."
+        return [Section("Calibration, and accuracy by kind of row", text)]
+    some, log = predictions.take(sample_rows(len(predictions), page.ROWS_DRAWN)), dataset.log
+    rows = Candidates(
+        positions_in(log.user_ids, plain(some["user_id"])),
+        positions_in(log.item_ids, plain(some["item_id"])),
+        some["timestamp"].cast(pa.int64()).to_numpy(),
+    )
+    new_after = None
+    if record.held_out_from is None:  # every item has an embedding by now, so go by their ages
+        new_after = int(rows.time.min()) - 1 if "update" in record.metrics else network.span[1]
+    return page.diagnosis_sections(
+        dataset,
+        Samples(rows, some["label"].to_numpy()),
+        {name: [some["score"].to_numpy()]},
+        page.sampling_note(len(some), len(predictions)),
+        new_after,
+    )

@@ -1,0 +1,161 @@
+"""The sections that reports are made of, and the page that holds them."""
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from deeptimestream.evaluation.metrics import calibration_curve, deciding_metric
+from deeptimestream.evaluation.record import Epoch, Metrics
+from deeptimestream.evaluation.slices import accuracy, slices
+from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, TextTable, metric_cells
+from deeptimestream.reading import describe
+from deeptimestream.reports import figures
+from deeptimestream.reports.interests import Interests
+from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.storage.arrays import Array
+from deeptimestream.units import format_time
+
+REPORT = "report.html"
+FROZEN = "Live against frozen counts"
+ROWS_DRAWN = 128_000  # the most test rows that a picture is made from
+
+
+class Section(NamedTuple):
+    """One with neither a table nor a picture says in its text why not."""
+
+    title: str
+    text: str
+    table: TextTable | None = None
+    picture: str | None = None
+    legend: Sequence[str] = ()
+
+
+def render(
+    title: str,
+    summary: str,
+    dataset: Dataset,
+    settings: Mapping[str, object],
+    sections: Sequence[Section],
+) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    log = dataset.log
+    counted = describe(log, short=True, split=False)
+    return environment.from_string(source).render(
+        title=title,
+        summary=summary,
+        facts={
+            "clicks" if log.label is None else "impressions": f"{len(log):,}",
+            "users": f"{counted.users:,}",
+            "items": f"{counted.items:,}",
+            "first event": f"{counted.start:%Y-%m-%d}",
+            "last event": f"{counted.end:%Y-%m-%d}",
+        },
+        caution=NOT_CLICK_RATES if log.label is None else None,
+        sections=sections,
+        settings=settings,
+        colours=figures.COLOURS,
+    )
+
+
+def sampling_note(used: int, total: int) -> str:
+    return f" From a sample of {used:,} of the {total:,} test rows." if used < total else ""
+
+
+def frozen_section(
+    models: Mapping[str, tuple[Metrics, Metrics]], since: int, note: str = ""
+) -> Section:
+    """`models` holds each one's live figures and its frozen ones."""
+    header = [
+        f"{name}, {feature_store}"
+        for name in METRIC_NAMES.values()
+        for feature_store in ("live", "frozen")
+    ]
+    rows = [
+        [name, *np.column_stack(list(map(metric_cells, both))).ravel().tolist()]
+        for name, both in models.items()
+    ]
+    text = (
+        "Live, each row sees every event before it. Frozen, counts and histories stop at the start "
+        f"of the test period, {format_time(since)}, as they do if a model is never fed new events."
+    )
+    counts = next(iter(models.values()))[1]
+    text += " Both are on the same {rows:,} rows, with {clicks:,} clicks.".format(**counts)
+    return Section(FROZEN, text + note, TextTable(["", *header], rows))
+
+
+def curves_section(
+    title: str, models: Mapping[str, Sequence[Sequence[Epoch]]], labelled: bool
+) -> Section:
+    """`models` holds a curve for each seed."""
+    metric, _ = deciding_metric(labelled)
+    text = f"A line a run. The epoch with the best validation {METRIC_NAMES[metric]} is kept."
+    picture = figures.learning_curves(list(models.values()), metric)
+    return Section(title, text, None, picture, list(models))
+
+
+def diagnosis_sections(
+    dataset: Dataset,
+    samples: Samples,
+    models: Mapping[str, Sequence[Array]],
+    note: str,
+    new_after: int | None = None,
+) -> list[Section]:
+    """Calibration, and accuracy by slice. `models` holds the scores of `samples` for each seed."""
+    sampled, legend = dataset.label is None, list(models)
+    curves = [
+        calibration_curve(np.tile(samples.label, len(seeds)), np.concatenate(seeds))
+        for seeds in models.values()
+    ]
+    if sampled:
+        outcome = "Share of rows that are clicks rather than sampled negatives"
+        text = "Half of these rows are clicks by construction, so neither axis is a click rate."
+    else:
+        outcome, text = "Observed click rate", "On the dashed line, scores are true click rates."
+    text = f"Test rows in up to ten equal bins of score. {text}{note}"
+    sections = [Section("Calibration", text, None, figures.calibration(curves, outcome), legend)]
+
+    new = "had no event in the training part"
+    if new_after is not None:
+        new = f"was first seen after {format_time(new_after)}"
+    captions = {
+        "Accuracy by history length": "By the number of clicks that the user had made before.",
+        "Accuracy by time since the last event": "By the time since the user's last click.",
+        "Known against new items": f"A new item {new}."
+        + (" A negative counts with the click that it was drawn for." if sampled else ""),
+    }
+    sliced = slices(dataset, samples, new_after)
+    for (title, text), groups in zip(captions.items(), sliced, strict=True):
+        values = [
+            [accuracy(samples, seeds, rows, within_users=sampled) for rows in groups.values()]
+            for seeds in models.values()
+        ]
+        sizes = {name: len(rows) for name, rows in groups.items()}
+        picture = figures.accuracy_by_group(sizes, values, "GAUC" if sampled else "AUC")
+        text += f" Bars start at 0.5, which is chance. Groups with no rows are left out.{note}"
+        sections.append(Section(title, text, None, picture, legend))
+    return sections
+
+
+def interests_section(model: str, traced: Interests | None) -> Section:
+    title = "One user's interests"
+    if traced is None:
+        return Section(title, "Not shown: the busiest user has not clicked on two different items.")
+    topics = (
+        f"commonest values of “{traced.grouping}”, each scored by its most popular items"
+        if traced.grouping
+        else "most clicked items"
+    )
+    text = (
+        f"How {model} divides its scores for the busiest user, “{traced.user}”, among their "
+        f"{topics}, knowing only earlier events. The ticks below are the user's own clicks."
+    )
+    if traced.whole_days:
+        text += " Their times are whole days, so there was no time of day to learn."
+    legend = [topic.name for topic in traced.topics]
+    return Section(title, text, None, figures.interests(traced), legend)

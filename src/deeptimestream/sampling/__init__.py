@@ -1,0 +1,1 @@
+"""Splits, negatives, and batches of tensors."""

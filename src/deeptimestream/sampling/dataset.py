@@ -1,0 +1,233 @@
+"""A log made ready for one protocol: sorted, split, indexed, and able to give out samples."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from deeptimestream.errors import InputError
+from deeptimestream.features.counter import NEVER
+from deeptimestream.features.entities import Entities, Vocabularies, fit_vocabularies
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.features.timelines import Segment
+from deeptimestream.features.vocabulary import Bags
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.negatives import NONE_LEFT, Negatives
+from deeptimestream.sampling.splits import PART_NAMES, TRAIN, split_by_last, split_by_time
+from deeptimestream.settings import Settings
+from deeptimestream.storage.arrays import Array, frozen
+from deeptimestream.storage.columns import ColumnStore, in_memory
+from deeptimestream.storage.disk import store_for
+
+_EVALUATION_SEED = 2020  # fixed: every model meets the same test negatives
+FEWEST_CLICKS = 5  # and non-clicks, that a figure is given for
+
+
+class Samples(NamedTuple):
+    rows: Candidates
+    label: Array
+
+
+class Dataset:
+    """Events are numbered in timeline order: by user, then by time."""
+
+    def __init__(
+        self,
+        log: EventLog,
+        settings: Settings,
+        vocabularies: Vocabularies | None = None,
+        store: ColumnStore | None = None,
+    ) -> None:
+        """Vocabularies come from the training part, unless a model brings its own."""
+        _check_protocol(log, settings)
+        store = (store or store_for(len(log), log.index)).under(settings.protocol)
+        self.log, self.settings, self.store = log, settings, store
+        self.order, self.user, self.item, self.time, *label = store.indexed("events", self._sort)
+        self.label = label[0] if label else None
+        paper = settings.protocol == "paper"
+        self.tie = _tie_breakers(self.user, self.time, store) if paper else None
+        self.vocabularies = vocabularies or fit_vocabularies(log, self._training_mask())
+        self.entities = entities = Entities(log, self.vocabularies)
+        columns = self.user, self.item, self.time, self.label
+        grouped = store.under(f"grouped by {entities.grouping!r}")
+        self.segment = Segment.of_sorted(*columns, entities.category, self.tie, grouped)
+        (self.first_seen,) = store.indexed(
+            "first seen", self._first_times
+        )  # of each item, strays aside
+
+    def _sort(self) -> list[Array]:
+        log, store = self.log, self.store
+        label: list[Array] = [] if log.label is None else [log.label]
+        columns: list[Array] = [log.user, log.item, log.time, *label]
+        ties = [] if self.settings.protocol == "paper" else [log.item, *label]
+        order = store.order(log.user, log.time, *ties)
+        return [order, *(store.take(column, order) for column in columns)]
+
+    def _first_times(self) -> list[Array]:
+        first_seen = np.full(len(self.log.item_ids), NEVER)
+        for block in self.store.blocks(len(self.time)):
+            time = self.time[block]
+            np.minimum.at(
+                first_seen, self.item[block], np.where(time < self.log.period.floor, NEVER, time)
+            )
+        return [first_seen]
+
+    def _training_mask(self) -> Array:
+        """In the log's order."""
+        training = np.zeros(len(self.log), dtype=bool)
+        for block in self.store.blocks(len(training)):
+            training[self.order[block]] = self.part[block] == TRAIN
+        return training
+
+    @cached_property
+    def part(self) -> Array:
+        store = self.store
+        if self.settings.has_test_period:
+            return store.indexed("split by time", lambda: [split_by_time(self.time, store)])[0]
+        time = self.time if self.tie is None else store.map(np.add, self.time, self.tie)
+        return split_by_last(self.user, time, self.log.user_ids, store)
+
+    @cached_property
+    def context(self) -> Bags | None:
+        """A bag for each event, in the log's order."""
+        if "context" not in self.vocabularies:
+            return None
+        return self.vocabularies["context"].encode_all(self.log.context, self.store)
+
+    @cached_property
+    def negatives(self) -> Negatives | None:
+        if self.label is not None:
+            return None
+        return Negatives(self.segment.clicks, self.first_seen, self.part, self.settings, self.store)
+
+    @cached_property
+    def is_sample(self) -> Array:
+        """Every impression is a sample; a click is one if it has a history."""
+        if self.label is not None:
+            return np.ones(len(self.label), dtype=bool)
+        user_time, joined = self.segment.clicks.user_time, np.full(len(self.log.user_ids), NEVER)
+        np.minimum.at(joined, self.user, user_time)
+
+        def is_sample(user: Array, item: Array, time: Array) -> Array:
+            if self.settings.protocol == "paper":
+                return time > joined[user]
+            # No negative is as new as an item at its first click, so that would give itself away.
+            return (time > joined[user]) & (time > self.first_seen[item])
+
+        return self.store.map(is_sample, self.user, self.item, user_time)
+
+    def feature_store(self, settings: Settings) -> FeatureStore:
+        return FeatureStore([self.segment], [self.segment], self.entities, settings)
+
+    def events(self, part: int) -> Array:
+        """The events of a part that are samples."""
+        events = self.store.where(
+            lambda own, sample: (own == part) & sample, self.part, self.is_sample
+        )
+        if not len(events):
+            raise InputError(
+                f"The {PART_NAMES[part]} part of this log has nothing to score. It needs more "
+                "events at distinct times, by users who clicked before, on items seen before."
+            )
+        return events
+
+    def held_out(self, part: int) -> Samples:
+        samples = self.samples(self.events(part), part, store=self.store)
+        if not len(samples.label):
+            raise InputError(
+                f"No click in the {PART_NAMES[part]} part has an item that could be its negative. "
+                "The log needs more items and users, or other --negatives."
+            )
+        self.check_enough(samples.label, part)
+        return samples
+
+    def check_enough(self, label: Array, part: int) -> None:
+        if few := too_few(label):
+            other = ", or --split last" if self.settings.has_test_period else ""
+            raise InputError(
+                f"The {PART_NAMES[part]} part of this log has {few}. Check that clicks are logged "
+                f"throughout. Use a longer log{other}."
+            )
+
+    def clicks_among(self, chosen: Array) -> int:
+        """Whether or not they are samples. `chosen` is a mask of the events."""
+        return int(np.count_nonzero(chosen) if self.label is None else self.label.sum(where=chosen))
+
+    def samples(
+        self,
+        events: Array,
+        part: int,
+        negatives: int = 1,
+        seed: int = _EVALUATION_SEED,
+        store: ColumnStore = in_memory,
+        catalogue_at: int = NEVER,
+    ) -> Samples:
+        """Impressions as they are, or each click followed by negatives from no later `part`.
+
+        Clicks and negatives are on items seen before `catalogue_at`.
+        """
+        events, item, label = store.join(
+            self._candidates(events[block], part, negatives, seed, catalogue_at)
+            for block in store.blocks(len(events))
+        )
+        context = None
+        if self.context is not None:
+            bags = (self.context.take(self.order[events[b]]) for b in store.blocks(len(events)))
+            context = Bags.of_blocks(bags, store)
+        user, time = store.take(self.user, events), store.take(self.time, events)
+        tie = None if self.tie is None else store.take(self.tie, events)
+        return Samples(Candidates(user, item, time, context, tie=tie), label)
+
+    def _candidates(
+        self, events: Array, part: int, negatives: int, seed: int, catalogue_at: int
+    ) -> tuple[Array, Array, Array]:
+        """The event, the item and the label of each sample."""
+        if self.negatives is None:
+            assert self.label is not None
+            return events, self.item[events], self.label[events]
+        drawn = self.negatives.draw(events, negatives, seed, part, catalogue_at)
+        possible = (drawn != NONE_LEFT).all(axis=1) & (
+            self.first_seen[self.item[events]] < catalogue_at
+        )
+        item = np.column_stack([self.item[events], drawn])[possible].ravel()
+        label = np.zeros(len(item), dtype=np.int8)
+        label[:: 1 + negatives] = 1
+        return np.repeat(events[possible], 1 + negatives), item, label
+
+
+def too_few(label: Array) -> str | None:
+    """Words for a message, if these samples have too few clicks or non-clicks to judge by."""
+    clicks = int(np.count_nonzero(label))
+    count, kind = min((clicks, "click"), (len(label) - clicks, "non-click"))
+    if count >= FEWEST_CLICKS:
+        return None
+    return (
+        f"{count} {kind}{'s' * (count != 1)} among {len(label):,} rows that can be scored, too few "
+        f"to judge a model by: it takes at least {FEWEST_CLICKS}"
+    )
+
+
+def _tie_breakers(user: Array, time: Array, store: ColumnStore) -> Array:
+    """The microseconds to add so that each user's times strictly rise in the given order."""
+    tie = store.zeros(len(time), np.int64)
+    _spread_ties(frozen(user, np.int32), frozen(time, np.int64), tie)
+    return tie
+
+
+@kernel
+def _spread_ties(user: Array, time: Array, tie: Array) -> None:
+    for event in range(1, len(time)):
+        if user[event] == user[event - 1]:
+            tie[event] = max(time[event - 1] + tie[event - 1] + 1 - time[event], 0)
+
+
+def _check_protocol(log: EventLog, settings: Settings) -> None:
+    if not len(log):
+        raise InputError("The log has no events.")
+    if log.label is not None and (settings.protocol == "paper" or settings.negatives != "uniform"):
+        raise InputError(
+            "This log has labels, so its non-clicks are the negatives. Leave out --negatives and "
+            "--protocol, or keep the clicks alone with --keep-if and --no-label."
+        )
