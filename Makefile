@@ -12,6 +12,7 @@ test: .venv/.installed-dev .venv/oldest-onnxruntime
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest
 
 speed: .venv/.installed-peers

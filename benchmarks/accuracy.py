@@ -18,7 +18,7 @@ from logs import LOGS
 
 import deeptimestream as dts
 from deeptimestream.evaluation.metrics import summarise
-from deeptimestream.evaluation.staleness import frozen_at
+from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import TextTable
 from deeptimestream.nn.bases import BASES
 from deeptimestream.sampling.splits import TEST
@@ -73,8 +73,10 @@ def run(key: Key, options: argparse.Namespace) -> dict[str, Any]:
     model = dts.train(read(log, options.data), device=options.device, progress=False, **settings)
     result = {"key": key, **model.metrics}
     if base == "din" and model.settings.has_test_period:
-        rows, label = model.dataset.held_out(TEST)
-        rows = frozen_at(rows, model.record.held_out_from or 0)
+        dataset, since = model.dataset, model.record.held_out_from or 0
+        live, (rows, label) = FrozenTest.of(dataset, dataset.events(TEST), since)
+        scores = score_rows(model.network, model.feature_store, live.rows)
+        result["live"] = summarise(rows.user, label, scores)
         for name, silence in SILENCES.items():
             scores = score_rows(
                 model.network, model.feature_store, rows._replace(time=rows.time + silence)
@@ -102,7 +104,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a JSON Lines file of runs")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument(
-        "--parts", nargs="+", choices=["valid", "test", *SILENCES], default=["test"]
+        "--parts", nargs="+", choices=["valid", "test", "live", *SILENCES], default=["test"]
     )
     parser.add_argument("--metrics", nargs="+", default=["gauc", "auc", "log_loss"])
     parser.add_argument("--seeds", type=int, default=3)

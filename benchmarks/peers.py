@@ -23,9 +23,10 @@ from torch.nn.functional import binary_cross_entropy
 
 from deeptimestream.features.store import Queries
 from deeptimestream.features.vocabulary import Bags, Vocabulary
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.storage.arrays import Array
+from deeptimestream.training.start import spec_for
 
 EMBEDDING, HEAD, ATTENTION = 18, (200, 80), (80, 40)
 EMBEDDING_STD = 0.01
@@ -43,7 +44,10 @@ class Encoder:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.feature_store = dataset, dataset.feature_store(dataset.settings)
+        self.dataset, self.feature_store = (
+            dataset,
+            dataset.feature_store(spec_for(dataset, dataset.settings)),
+        )
         self.limit = dataset.settings.max_history
         self.sizes = {
             f"{table}_{number}": len(field.values) + 2  # with padding and unknown

@@ -15,9 +15,9 @@ import numpy as np
 from logs import LOGS, add_log_arguments
 
 import deeptimestream as dts
-from deeptimestream.evaluation.baselines import RECENT_MODES, Baseline, popularity
+from deeptimestream.evaluation.baselines import Baseline, popularity, recent_modes
 from deeptimestream.evaluation.tables import TextTable
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TEST, VALID
 from deeptimestream.scoring.scores import score_rows
@@ -70,7 +70,7 @@ def main() -> None:
     # Popularity gets the time scale that is best at this very task, on the validation period.
     dataset = model.dataset
     valid, test = (sample_clicks(dataset, part, options.clicks) for part in (VALID, TEST))
-    scales = [popularity(dataset, mode) for mode in RECENT_MODES]
+    scales = [popularity(dataset, mode) for mode in recent_modes(dataset)]
     recent = max(scales, key=lambda ranker: hits(dataset, ranker, valid, top).mean())
     ours = Baseline(
         "model", lambda rows: score_rows(model.network, model.feature_store, rows), True

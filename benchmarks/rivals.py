@@ -23,10 +23,12 @@ from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.evaluation.slices import mean
 from deeptimestream.evaluation.staleness import frozen_at
 from deeptimestream.evaluation.tables import METRIC_NAMES, TextTable, metric_cells
-from deeptimestream.sampling.batches import Candidates, assemble
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.batches import read_features
+from deeptimestream.sampling.candidates import Candidates, Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.storage.arrays import Array
+from deeptimestream.training.start import spec_for
 
 Result = dict[str, Any]
 
@@ -88,15 +90,15 @@ def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> R
     import lightgbm
 
     encoder = Encoder(dataset)
-    feature_store = dataset.feature_store(dataset.settings.model_copy(update={"dynamics": "jump"}))
+    feature_store = dataset.feature_store(spec_for(dataset, dataset.settings))
     fields = [n for n, size in encoder.sizes.items() if size <= FEW_VALUES and n != "item_id_0"]
     kinds = [field.kind for each in dataset.vocabularies.values() for field in each.fields]
     kind = dict(zip(encoder.sizes, kinds, strict=True))
 
     def features(rows: Candidates) -> Array:
-        batch, ids = assemble(feature_store, rows), encoder.fields(rows)
+        batch, ids = read_features(feature_store, rows), encoder.fields(rows)
         assert batch.counts is not None
-        counts = batch.counts.candidate, batch.counts.moment[batch.moment]
+        counts = batch.counts.candidate, batch.counts.query[batch.query]
         return np.column_stack([*(ids[name] for name in fields), *counts]).astype(np.float32)
 
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)

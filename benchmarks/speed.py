@@ -28,13 +28,13 @@ from deeptimestream import Settings, simulate
 from deeptimestream.evaluation.tables import TextTable
 from deeptimestream.log.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.nn.bases import BASES
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.scoring.scores import score_items
-from deeptimestream.training.start import new_network
+from deeptimestream.training.start import new_network, spec_for
 from deeptimestream.training.trainer import Trainer
 
 SIMULATED = {"short": ELECTRONICS, "long": LONG_HISTORIES, "request": LONG_HISTORIES}
@@ -73,8 +73,10 @@ def one_request(dataset: Dataset) -> Candidates:
 
 def ours(dataset: Dataset, base: str, job: str, options: argparse.Namespace) -> float:
     settings = Settings(base=base, dynamics=options.dynamics, batch_size=options.batch_size)
-    sampler = BatchSampler(dataset, settings, dataset.events(TRAIN), options.device)
-    network = new_network(dataset, settings, sampler.span).to(options.device)
+    sampler = BatchSampler(
+        dataset, settings, spec_for(dataset, settings), dataset.events(TRAIN), options.device
+    )
+    network = new_network(sampler).to(options.device)
     if job == "request":
         user, items, at, *_ = one_request(dataset)
         score = partial(

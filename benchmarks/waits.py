@@ -21,6 +21,7 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN
 from deeptimestream.scoring.scores import score_rows
+from deeptimestream.training.start import spec_for
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -47,7 +48,9 @@ def write_log(folder: Path, shape: dict[str, Any]) -> Path:
 
 def index(log: dts.EventLog) -> None:
     dataset = Dataset(log, dts.Settings())
-    BatchSampler(dataset, dataset.settings, dataset.events(TRAIN)).sample()  # builds every counter
+    BatchSampler(
+        dataset, dataset.settings, spec_for(dataset, dataset.settings), dataset.events(TRAIN)
+    ).sample()  # builds every counter
 
 
 def steps(folder: Path) -> None:

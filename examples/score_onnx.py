@@ -23,7 +23,10 @@ class Scorer:
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def score(self, items, time, events=(), profile=None, context=None):
-        """`events` holds the user's (time, item, label), with times in Unix seconds."""
+        """`events` holds the user's (time, item, label), with times in Unix seconds.
+
+        If the model counts by user and context, an event's context comes fourth.
+        """
         new = {}  # items that the export has not met get the next codes
 
         def code(item):
@@ -32,7 +35,9 @@ class Scorer:
             return new.setdefault(item, len(self.codes) + len(new))
 
         time = round(time * SECOND)
-        events = [(round(then * SECOND), code(item), label) for then, item, label in sorted(events)]
+        events = sorted(events, key=lambda event: event[:3])
+        contexts = [event[3] if len(event) > 3 else {} for event in events]
+        events = [(round(then * SECOND), code(item), label) for then, item, label, *_ in events]
         events = np.array(events, dtype=np.int64).reshape(-1, 3)
         known = events[:, 0] < time - round(self.about["feedback_delay"] * SECOND)
         history = events[known & (events[:, 2] == 1)][-self.about["max_history"] :]
@@ -48,22 +53,27 @@ class Scorer:
             np.tile(x, (len(items), 1)) for x in shared
         )
         inputs = self.about["inputs"].items()
+        if "event_context" in self.about["inputs"]:
+            fields = self.vocabularies["context"]
+            first = [self.tokens(f, each.get(f["name"]))[0][0] for each in contexts for f in fields]
+            feed["event_context"] = np.reshape(first, (-1, len(fields)))
         return self.session.run(None, {k: np.array(feed[k], v["dtype"]) for k, v in inputs})[0]
 
     def encode(self, table, values):
         """Embedding rows and their weights. A value that is left out counts as unknown."""
-        fields, rows, weights = self.vocabularies.get(table, []), [], []
-        for field in fields:
-            value, known = values.get(field["name"]), field["values"]
-            if field["kind"] == "numeric" and value is not None:  # between two quantiles
-                place = np.interp(value, known, np.arange(1, len(known) + 1))
-                tokens = [(np.floor(place), 1 - place % 1), (np.ceil(place), place % 1)]
-            else:
-                each = value if isinstance(value, list) and value else [value]
-                tokens = [(known.index(v) + 1 if v in known else 0, 1 / len(each)) for v in each]
-            rows += [field["first_row"] + row for row, _ in tokens]
-            weights += [weight / len(fields) ** 0.5 for _, weight in tokens]
-        return rows, weights
+        fields = self.vocabularies.get(table, [])
+        tokens = [token for f in fields for token in self.tokens(f, values.get(f["name"]))]
+        return [row for row, _ in tokens], [weight / len(fields) ** 0.5 for _, weight in tokens]
+
+    @staticmethod
+    def tokens(field, value):
+        """One field's (row, weight) pairs."""
+        known, first = field["values"], field["first_row"]
+        if field["kind"] == "numeric" and value is not None:  # between two quantiles
+            place = first + np.interp(value, known, np.arange(1, len(known) + 1))
+            return [(np.floor(place), 1 - place % 1), (np.ceil(place), place % 1)]
+        each = value if isinstance(value, list) and value else [value]
+        return [(first + (known.index(v) + 1 if v in known else 0), 1 / len(each)) for v in each]
 
 
 if __name__ == "__main__":

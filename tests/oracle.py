@@ -1,15 +1,20 @@
 """A model's logit for one sample, from the raw events, slowly and in float64.
 
-It takes constants, weights and the lists of known values from the product, and no code.
+It takes the spec, constants, weights and the lists of known values from the product.
 """
 
+import copy
 import itertools
 import math
 
 import numpy as np
+import torch
 
 from deeptimestream.features.store import USER_GRACE, WATERMARK_EVENTS
+from deeptimestream.nn.batch import Timing
+from deeptimestream.nn.inputs import Inputs
 from deeptimestream.nn.stream.trajectory import DECODER_SCALE
+from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.ops.modes import DEFAULT_MODES
 
 TIME_SCALES, PERIODS = DEFAULT_MODES.time_scales, DEFAULT_MODES.periods
@@ -23,27 +28,31 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def modes(then, now, time):
+def modes(then, now, time, scales=DEFAULT_MODES):
     """What one event adds to each mode: decayed until `now`, and turned until `time`."""
     age = max(now - then, 0)
-    turns = [2 * math.pi * ((time - then) % period) / period for period in PERIODS]
+    turns = [2 * math.pi * ((time - then) % period) / period for period in scales.periods]
     waves = [wave(turn) for turn in turns for wave in (math.cos, math.sin)]
-    decays = [math.exp(-age / scale) for scale in TIME_SCALES]
-    return np.array(decays + [math.exp(-age / RHYTHM_MEMORY) * wave for wave in waves])
+    decays = [math.exp(-age / scale) for scale in scales.time_scales]
+    return np.array(decays + [math.exp(-age / scales.rhythm_memory) * wave for wave in waves])
 
 
-def count_features(times, now, time):
+def count_features(times, now, time, scales=DEFAULT_MODES, strays=0):
     if not times:
-        return np.zeros(len(TIME_SCALES) + len(PERIODS) + 3)
-    decays, waves = np.split(sum(modes(then, now, time) for then in times), [len(TIME_SCALES)])
-    agreement = waves[::2] * 2 / (2 + decays[TIME_SCALES.index(RHYTHM_MEMORY)])
-    ages = [max(now - then, 0) / MINUTE for then in (max(times), min(times))]
-    return np.concatenate([np.log1p(decays) / 2, agreement, np.log1p(ages) / 5, [1]])
+        return np.zeros(len(scales.time_scales) + len(scales.periods) + 3)
+    sums = sum(modes(then, now, time, scales) for then in times)
+    decays, waves = np.split(sums, [len(scales.time_scales)])
+    if len(waves):
+        waves = waves[::2] * 2 / (2 + decays[scales.time_scales.index(scales.rhythm_memory)])
+    first = sorted(times)[min(strays, (len(times) - 1) // 4)]
+    ages = [max(now - then, 0) / MINUTE for then in (max(times), first)]
+    return np.concatenate([np.log1p(decays) / 2, waves, np.log1p(ages) / 5, [1]])
 
 
 class Oracle:
     def __init__(self, model, world):
         self.settings, self.span, self.world = model.settings, model.network.span, world
+        self.spec, self.base = model.spec, copy.deepcopy(model.network.base).double()
         self.w = {name: t.double().numpy() for name, t in model.network.state_dict().items()}
         self.fields = {
             table: [(field.name, field.kind, field.values.to_pylist()) for field in known.fields]
@@ -69,24 +78,76 @@ class Oracle:
                 clock = [place / self.settings.max_history for place in range(len(clock))]
             shifts = [self.trajectory(profile, min(max(t, 0), 1)) for t in clock]
             *history, target = map(self.fuse, [*history, target], shifts)
-        base = getattr(self, self.settings.base.replace("-", "_"))
-        return base(history, target, np.concatenate([profile, self.embed("context", row)])).item()
+        side, name = np.concatenate([profile, self.embed("context", row)]), self.settings.base
+        if name == "dcn":
+            return self.dcn(history, target, side, self.dense(row)).item()
+        if formula := getattr(self, name.replace("-", "_"), None):
+            return formula(history, target, side).item()
+        return self.any_base(history, target, side, self.dense(row), times, time)
+
+    def any_base(self, history, target, side, dense, times, time):
+        """For a base with no formula here: its own module, on these inputs, in float64."""
+        zero, now, then = torch.tensor([0]), torch.tensor([time]), torch.tensor(times).long()
+        rows = (torch.tensor(np.array(each, float))[None] for each in (target, side, dense))
+        inputs = Inputs(
+            torch.tensor(np.reshape(history, (-1, len(target)))),
+            *rows,
+            JaggedHistory.of(zero, zero + len(history), zero),
+            Timing(then, 0 * then, now, zero, now),
+        )
+        return self.base(inputs).logits.item()
 
     def embed(self, table, cells):
         if table not in self.fields:
             return np.zeros(0)
-        rows, total = self.w[f"embeddings.{table}.weight"], 0
+        rows, vectors = self.w[f"embeddings.{table}.weight"], []
         for name, kind, values in self.fields[table]:
             own, rows = np.split(rows, [len(values) + 1])
             cell = cells.get(name)
             if cell is None:
-                total += own[0]
+                vectors.append(own[0])
             elif kind == "numeric":
-                total += np.array([np.interp(cell, values, column) for column in own[1:].T])
+                vectors.append([np.interp(cell, values, column) for column in own[1:].T])
             else:
                 tokens = cell if kind == "multi" else [cell]
-                total += own[[values.index(t) + 1 if t in values else 0 for t in tokens]].mean(0)
-        return total / math.sqrt(len(self.fields[table]))
+                vectors.append(
+                    own[[values.index(t) + 1 if t in values else 0 for t in tokens]].mean(0)
+                )
+        if self.spec.separate_fields:
+            return np.concatenate(vectors)
+        return np.sum(vectors, axis=0) / math.sqrt(len(vectors))
+
+    def cells(self, row):
+        return {
+            "item_attributes": self.world.items.get(row["item_id"], {}),
+            "profile": self.world.users.get(row["user_id"], {}),
+            "context": row,
+        }
+
+    def dense(self, row):
+        return [
+            0
+            if name not in cells
+            else np.interp(cells[name], values, np.linspace(-1, 1, len(values)))
+            for table, cells in self.cells(row).items()
+            for name, kind, values in self.fields.get(table, ())
+            if kind == "numeric" and self.spec.separate_fields
+        ]
+
+    def key(self, key, event):
+        """The value that a counter goes by, or None."""
+        if key in ("user", "item"):
+            return event[f"{key}_id"]
+        if key == "category":
+            return self.cells(event)["item_attributes"].get("category")
+        owner, name = key.split(":")
+        table = {"item": "item_attributes", "user": "profile"}.get(owner, owner)
+        kind, values = next(field[1:] for field in self.fields[table] if field[0] == name)
+        cell = self.cells(event)[table].get(name)
+        if cell is not None and kind == "numeric":
+            return max((value for value in values if value <= cell), default=values[0])
+        cell = cell[0] if isinstance(cell, list) else cell
+        return cell if cell in values else None
 
     def item(self, item):
         attributes = self.embed("item_attributes", self.world.items.get(item, {}))
@@ -138,26 +199,22 @@ class Oracle:
             watermark = time - delay
         now = min(time, max([watermark, *times]) + USER_GRACE)
 
-        def category(event):
-            return self.world.items.get(event["item_id"], {}).get("category")
+        def count(counter):
+            def keys(event):
+                return [self.key(key, event) for key in counter.keys]
 
-        def count(events, now=now):
-            return count_features([event["timestamp"] for event in events], now, time)
+            events = clicks if counter.events == "clicks" else shown
+            times = [
+                e["timestamp"] for e in events if keys(e) == keys(row) and None not in keys(row)
+            ]
+            until = now if "user" in counter.keys else watermark
+            return count_features(times, until, time, counter.modes, counter.strays)
 
-        def same(column, events):
-            return [event for event in events if event[column] == row[column]]
-
-        counts = [count(same("user_id", events)) for events in kinds]
+        counts = [count(counter) for counter in self.spec.counters if counter.keys == ("user",)]
         silence, hour = (time - watermark) / MINUTE, 2 * math.pi * (time % DAY) / DAY
         counts.append([silence / (silence + 120), silence / (silence + 2880)])
         counts.append([math.cos(hour), math.sin(hour)])
-        for events in kinds:
-            own = same("user_id", events)
-            counts.append(count(same("item_id", own)))
-            if self.world.items:
-                counts.append(count([e for e in own if category(e) == category(row) is not None]))
-            if self.settings.item_stream:
-                counts.append(count(same("item_id", events), watermark))
+        counts += [count(counter) for counter in self.spec.counters if counter.keys != ("user",)]
 
         match = 0 * modes(0, 0, 0)
         for then, event in zip(times, history, strict=True):
@@ -205,3 +262,10 @@ class Oracle:
             evolved = self.gru("evolver", evolved, interest, weight)
         pooled = sum(history, 0 * target)
         return self.perceptron("base.head", evolved, pooled, target, pooled * target, side)
+
+    def dcn(self, history, target, side, dense):
+        pooled = sum(history, 0 * target) / math.sqrt(max(len(history), 1))
+        x = first = np.concatenate([pooled, target, side, dense])
+        for layer in ("base.crosses.0", "base.crosses.1"):
+            x = first * self.linear(f"{layer}.up", self.linear(f"{layer}.down", x)) + x
+        return self.linear("base.crossed", x) + self.perceptron("base.deep", first)

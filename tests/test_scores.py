@@ -15,10 +15,11 @@ import deeptimestream as dts
 from deeptimestream.features.counter import Counter, Groups, Reading
 from deeptimestream.model.folder import Parts, write_parts
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import EmbeddingTable, embed
+from deeptimestream.nn.embeddings import EmbeddingTable
 from deeptimestream.nn.stream.stream import DYNAMICS
 from deeptimestream.ops.dispatch import reference_forms
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.ops.functional import embedding_bags
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.scoring.scores import score_rows
 from deeptimestream.units import DAY, HOUR, SECOND, YEAR
 
@@ -152,10 +153,12 @@ def test_codes_above_2_to_the_24_stay_distinct():
     codes, embeddings = np.array([2**24, 2**24 + 1], dtype=np.int32), EmbeddingTable(1, 1)
     embeddings.weight.data = torch.empty(2**24 + 2, 1)
     embeddings.weight.data[-2:, 0] = torch.tensor([1.0, 2.0])
-    found = embed([embeddings], [(torch.arange(3), torch.from_numpy(codes), torch.ones(2))])
+    found = embedding_bags(
+        [embeddings.weight], [(torch.arange(3), torch.from_numpy(codes), torch.ones(2))]
+    )
     assert found.flatten().tolist() == [1, 2]
     reading, later = Reading.empty(2), np.array([9, 9])
-    Counter(Groups.of(codes), np.array([5, 7])).read(codes, codes, later, later, reading)
+    Counter(Groups.of(codes), np.array([5, 7])).read([codes], later, later, reading)
     assert reading.last.tolist() == [5, 7]
 
 

@@ -14,7 +14,7 @@ from deeptimestream.evaluation.record import TrainingRecord
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
-from deeptimestream.training.start import new_network
+from deeptimestream.training.start import new_network, spec_for
 from deeptimestream.units import DAY, HOUR, SECOND
 
 T0 = 1_798_761_600 * SECOND  # 2027-01-01 00:00 UTC
@@ -90,8 +90,8 @@ def random_model(log, **settings):
     """No weight is zero, so that every input reaches the score."""
     settings = dts.Settings.of(**{"embedding_size": 6, "max_history": LIMIT} | settings)
     dataset = Dataset(log, settings)
-    span = BatchSampler(dataset, settings, dataset.events(TRAIN)).span
-    network, generator = new_network(dataset, settings, span), torch.Generator().manual_seed(0)
+    sampler = BatchSampler(dataset, settings, spec_for(dataset, settings), dataset.events(TRAIN))
+    network, generator = new_network(sampler), torch.Generator().manual_seed(0)
     for name, tensor in network.state_dict().items():
         if name.endswith("variance"):
             tensor.uniform_(0.5, 2, generator=generator)
@@ -99,7 +99,7 @@ def random_model(log, **settings):
             is_layer = tensor.dim() == 2 and not name.startswith("embeddings")
             tensor.normal_(std=tensor.shape[1] ** -0.5 if is_layer else 0.4, generator=generator)
     record = TrainingRecord(
-        learned_until=span[1], held_out_from=None, best_epoch=0, curve=[], metrics={}
+        learned_until=sampler.span[1], held_out_from=None, best_epoch=0, curve=[], metrics={}
     )
     return dts.Model(network.eval(), dataset.vocabularies, log, record)
 
@@ -111,14 +111,16 @@ def logits(model, rows, events=None):
 
 def training_step(model):
     dataset = Dataset(model.log, model.settings)
-    sampler = BatchSampler(dataset, model.settings, dataset.events(TRAIN))
+    sampler = BatchSampler(
+        dataset, model.settings, spec_for(dataset, model.settings), dataset.events(TRAIN)
+    )
     return sampler.step(sampler.epoch(1)[0], 0)
 
 
 def outputs_and_gradients(network, step):
     """Of one training step, auxiliary losses included, by name and on the CPU."""
-    output, auxiliary = network.train()(step.batch, step.clicked)
-    label = network.tensor(step.label)
+    batch, label, _ = step.to(network.device)
+    output, auxiliary = network.train()(batch)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(output, label) + auxiliary
     loss.backward()
     found = {

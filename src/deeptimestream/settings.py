@@ -1,13 +1,25 @@
 """Everything that decides which model comes out of a log. How it is run is decided elsewhere."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from deeptimestream.errors import InputError
 
-Base = Literal["dnn", "wide-deep", "pnn", "din", "dien"]
+# Each base's class in `nn/bases`. They are listed here, so that `--help` need not load PyTorch.
+BASE_CLASSES = {
+    "dnn": "dnn:DNN",
+    "wide-deep": "wide_deep:WideDeep",
+    "pnn": "pnn:PNN",
+    "din": "din:DIN",
+    "dien": "dien:DIEN",
+    "dcn": "dcn:DCN",
+}
+if TYPE_CHECKING:
+    BaseChoice = str
+else:
+    BaseChoice = Literal[*BASE_CLASSES, "own"]
 Dynamics = Literal["jump", "neural", "simple", "fixed-step", "none"]
 Fusion = Literal["add", "concat"]
 NO_STREAM = "none"  # the dynamics of a base alone
@@ -26,10 +38,13 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    base: Literal[Base, "own"] = Field("din", description="The base model; own needs Python.")
+    base: BaseChoice = Field("din", description="The base model; own needs Python.")
     dynamics: Dynamics = Field("jump", description="The time stream; none is the base alone.")
     fusion: Fusion = Field("add", description="How the stream joins the embeddings.")
     embedding_size: int = Field(18, ge=1, le=512, description="Width of one embedding.")
+    fields: Literal["auto", "summed", "separate"] = Field(
+        "auto", description="Sum attributes' embeddings, or keep each apart; auto asks the base."
+    )
     max_history: int = Field(100, ge=1, le=10_000, description="Clicks that the model sees.")
     item_stream: bool = Field(True, description="Let jump see items' recent traffic.")
     feedback_delay: Annotated[float, BeforeValidator(_seconds)] = Field(

@@ -20,9 +20,11 @@ from typer.testing import CliRunner
 import deeptimestream as dts
 from deeptimestream.cli import app
 from deeptimestream.exporting import graph
+from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.custom import CustomModules
 from deeptimestream.nn.network import Network
-from deeptimestream.settings import Base, Dynamics, Fusion
+from deeptimestream.settings import Dynamics, Fusion
+from deeptimestream.training.start import spec_for
 from deeptimestream.units import SECOND
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "score_onnx.py"
@@ -40,9 +42,10 @@ QUICK = [
     ("pnn", "fixed-step", "add", False),
     ("din", "jump", "add", True),
     ("dien", "neural", "concat", True),
+    ("dcn", "jump", "add", True),
     ("own", "jump", "concat", False),
 ]
-ALL = list(product(get_args(Base), get_args(Dynamics)))
+ALL = list(product(BASES, get_args(Dynamics)))
 SLOW = [
     pytest.param((*pair, get_args(Fusion)[n // 2 % 2], bool(n % 2)), marks=pytest.mark.slow)
     for n, pair in enumerate(ALL)
@@ -81,11 +84,15 @@ def random_model(rich, own_base=None, **changes):
     settings = dts.Settings.of(max_history=12, **changes)
     torch.manual_seed(0)
     network = Network(
-        settings, model.schema, model.vocabularies, model.network.span, CustomModules(own_base)
+        settings,
+        spec_for(model.dataset, settings),
+        model.vocabularies,
+        model.network.span,
+        CustomModules(own_base),
     )
     for weight in network.parameters():
         weight.data += torch.randn_like(weight) * 0.05
-    for table in network.tables.values():
+    for table in network.embeddings.tables.values():
         table.weight.data *= 4
     return dts.Model(network.eval(), model.vocabularies, model.log, model.record)
 
@@ -98,7 +105,12 @@ def assert_example_agrees(model, folder, log=None, oldest=False):
     times = [settled + 1, settled + 3000, END + 9 * 86_400]
     for user, time in product(["user0", "user7", "nobody", events()[-1]["user_id"]], times):
         own = [
-            (row["timestamp"], row["item_id"], row["label"] if rich else 1)
+            (
+                row["timestamp"],
+                row["item_id"],
+                row["label"] if rich else 1,
+                {name: row[name] for name in context},
+            )
             for row in log or events()
             if row["user_id"] == user
         ]

@@ -7,12 +7,13 @@ import torch
 from tiny import outputs_and_gradients, random_model, training_step, world
 
 from deeptimestream.nn.bases import BASES
-from deeptimestream.nn.embeddings import EmbeddingTable, embed
+from deeptimestream.nn.embeddings import EmbeddingTable
 from deeptimestream.nn.recurrent import Recurrence
 from deeptimestream.nn.stream.stream import DYNAMICS
 from deeptimestream.ops.constants import ADAGRAD_EPSILON, MOST_DECAY
 from deeptimestream.ops.cpu import launch
 from deeptimestream.ops.dispatch import reference_forms
+from deeptimestream.ops.functional import embedding_bags
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.training.optimisers import RowAdagrad
 
@@ -43,7 +44,9 @@ def test_adagrad_moves_each_used_row_once_by_its_whole_gradient(size, dtype):
     weight, squares = table.weight.detach().double().clone(), torch.zeros(30).double()
     for tokens, decay in ((40, 0.0), (1, 0.5), (3000, 2.0), (40, 1e4)):
         rows, values = torch.randint(25, (tokens,)), torch.randn(tokens, size).to(dtype)
-        embed([table], [(torch.arange(tokens + 1), rows, torch.ones(tokens))]).backward(values)
+        embedding_bags(
+            [table.weight], [(torch.arange(tokens + 1), rows, torch.ones(tokens))]
+        ).backward(values)
         RowAdagrad([table], rate).step(decay)
         for row in rows.unique():
             gradient = values[rows == row].double().sum(0)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from deeptimestream import InputError
+from deeptimestream.nn.batch import Timing
 from deeptimestream.nn.inputs import Inputs
-from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.match import DecayedHistoryMatch
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.ops.modes import Modes
@@ -18,8 +18,8 @@ from deeptimestream.units import DAY, HOUR
 def test_one_click_two_hours_old(dtype):
     match = DecayedHistoryMatch(Modes((HOUR, math.inf), (DAY,), 4 * HOUR)).to(dtype)
     zero, click, time = torch.tensor([0]), torch.ones(1, 1, dtype=dtype), torch.tensor([2 * HOUR])
-    inputs = Inputs(click, 3 * click, None, JaggedHistory.of(zero, zero + 1, zero))
-    found, recency = match(inputs, Timing(zero, None, time, None, time))
+    windows, timing = JaggedHistory.of(zero, zero + 1, zero), Timing(zero, None, time, None, time)
+    found, recency = match(Inputs(click, 3 * click, None, None, windows, timing))
     rhythm = [math.exp(-0.5) * wave(2 * math.pi / 12) for wave in (math.cos, math.sin)]
     assert (found[0] / 3).tolist() == pytest.approx([math.exp(-2), 1, *rhythm], abs=1e-5)
     assert float(recency) == pytest.approx((math.exp(-2) + 1) / 2, abs=1e-5)

@@ -8,8 +8,9 @@ import pytest
 from serving.worlds import assert_same, table
 
 import deeptimestream as dts
+from deeptimestream.nn.bases import BASES
 from deeptimestream.serving import segments
-from deeptimestream.settings import Base, Dynamics
+from deeptimestream.settings import Dynamics
 
 
 def feed(scorer, events, size=37):
@@ -24,7 +25,7 @@ def without(row, *names):
 
 
 @pytest.mark.parametrize("dynamics", get_args(Dynamics))
-@pytest.mark.parametrize("base", get_args(Base))
+@pytest.mark.parametrize("base", BASES)
 def test_scores_equal_predict(impressions, base, dynamics):
     model = impressions.model_with(base=base, dynamics=dynamics)
     with dts.LiveScorer(model) as scorer:
@@ -56,7 +57,7 @@ def test_merges_on_other_threads_lose_nothing(world, monkeypatch):
             sender.join()
         assert_same(world.scored(scorer), world.predicted(world.model, world.live))
         scorer.settle()
-        assert len(scorer._tiers.live()) <= 5
+        assert len(scorer._segments.live()) <= 5
 
 
 def test_a_click_upgrades_its_impression_at_the_impressions_time(impressions):

@@ -9,6 +9,7 @@ import torch
 
 import deeptimestream as dts
 from deeptimestream.nn.network import Network
+from deeptimestream.training.start import spec_for
 from deeptimestream.units import SECOND
 
 LOGGED = 1_200
@@ -59,7 +60,12 @@ class World:
         trained = self.trained
         settings = trained.settings.model_copy(update={"max_history": 12} | changes)
         torch.manual_seed(0)
-        network = Network(settings, trained.schema, trained.vocabularies, trained.network.span)
+        network = Network(
+            settings,
+            spec_for(trained.dataset, settings),
+            trained.vocabularies,
+            trained.network.span,
+        )
         for weight in network.parameters():
             weight.data += torch.randn_like(weight) * 0.1
         return dts.Model(network.eval(), trained.vocabularies, trained.log, trained.record)

@@ -20,6 +20,7 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TEST, TRAIN
 from deeptimestream.storage import disk, index
 from deeptimestream.storage.arrays import save_array
+from deeptimestream.training.start import spec_for
 
 QUICK = {"base": "dnn", "epochs": 1, "progress": False}
 
@@ -166,7 +167,9 @@ def test_an_epoch_reads_a_window_of_the_log_at_a_time_however_few_its_events(mon
     log = dts.simulate(users=2_000, items=40, events=50_000).log
     dataset = Dataset(log, dts.Settings())
     for part in TRAIN, TEST:  # most events, and a few of each user's
-        made = sampler.BatchSampler(dataset, dataset.settings, dataset.events(part))
+        made = sampler.BatchSampler(
+            dataset, dataset.settings, spec_for(dataset, dataset.settings), dataset.events(part)
+        )
         order = np.concatenate(made.epoch(1))
         assert sorted(order) == list(range(len(order)))
         pages = np.unique(made.events[made._starts[order[: len(order) // 10]]] // 100)

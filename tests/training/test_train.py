@@ -18,6 +18,7 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN
 from deeptimestream.scoring.scores import score_rows
+from deeptimestream.training.start import spec_for
 from deeptimestream.units import DAY, SECOND, YEAR
 
 CLICK_PROTOCOLS = [{}, {"negatives": "concurrent"}, {"protocol": "paper"}]
@@ -105,10 +106,16 @@ def test_no_training_step_owes_anything_to_the_validation_and_test_periods(setti
 
     def steps(log):
         dataset = Dataset(log, settings)
-        sampler = BatchSampler(dataset, settings, dataset.events(TRAIN))
-        return [
+        sampler = BatchSampler(
+            dataset, settings, spec_for(dataset, settings), dataset.events(TRAIN)
+        )
+        made = [
             sampler.sample(),
             *(sampler.step(runs, n) for n, runs in enumerate(sampler.epoch(1))),
+        ]
+        return [
+            step._replace(batch=step.batch._replace(history=step.batch.history.layout))
+            for step in made
         ]
 
     later = log.time >= np.sort(log.time)[int(0.8 * len(log))]

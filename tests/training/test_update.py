@@ -47,7 +47,10 @@ def test_new_items_get_rows_of_their_own_and_old_rows_stay_in_place(days):
     )
     assert after[: len(before)] == before
     assert set(after) == {*old["item_id"].to_pylist(), *new["item_id"].to_pylist()} > set(before)
-    assert len(updated.network.tables["item_id"].weight[1 + len(before) :].unique(dim=0)) > 1
+    assert (
+        len(updated.network.embeddings.tables["item_id"].weight[1 + len(before) :].unique(dim=0))
+        > 1
+    )
 
 
 def test_overlapping_files_count_once(days, tmp_path):

@@ -12,7 +12,7 @@ from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.training.distributed.gradients import GradientPool
 from deeptimestream.training.distributed.group import ProcessGroup
-from deeptimestream.training.start import new_network
+from deeptimestream.training.start import new_network, spec_for
 from deeptimestream.training.trainer import Trainer
 
 
@@ -28,9 +28,11 @@ def gradients(network):
 
 group = ProcessGroup.join("cpu")
 dataset = Dataset(dts.simulate(users=40, items=300, events=900).log, dts.Settings(base="dnn"))
-sampler = BatchSampler(dataset, dataset.settings, dataset.events(TRAIN))
+sampler = BatchSampler(
+    dataset, dataset.settings, spec_for(dataset, dataset.settings), dataset.events(TRAIN)
+)
 steps = [sampler.step(runs, 0) for runs in sampler.epoch(1)[:2]]
-network = new_network(dataset, dataset.settings, sampler.span)
+network = new_network(sampler)
 alone = [copy.deepcopy(network) for _ in range(3)]
 losses = [Trainer(n, 1, 1).backward(step) for n, step in zip(alone, steps, strict=False)]
 
@@ -44,6 +46,6 @@ expected = [sum(each) for each in zip(*map(gradients, alone), strict=True)]
 torch.testing.assert_close(gradients(network), expected)
 means = [sum(each) / 3 for each in zip(*(n.buffers() for n in alone), strict=True)]
 torch.testing.assert_close(list(network.buffers()), means)
-touched = network.tables["item_id"].weight
+touched = network.embeddings.tables["item_id"].weight
 assert touched.grad.coalesce()._nnz() < len(touched)
 print("summed")

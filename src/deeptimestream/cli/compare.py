@@ -11,9 +11,9 @@ from deeptimestream.cli.output import note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.settings import Device, takes_settings
 from deeptimestream.evaluation.tables import NOT_CLICK_RATES
-from deeptimestream.settings import Base, Dynamics
+from deeptimestream.settings import BASE_CLASSES, Dynamics
 
-_CHOICES = {"--bases": get_args(Base), "--dynamics": get_args(Dynamics)}
+_CHOICES = {"--bases": tuple(BASE_CLASSES), "--dynamics": get_args(Dynamics)}
 
 
 class SpacedLists(TyperCommand):

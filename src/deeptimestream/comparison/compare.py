@@ -144,7 +144,7 @@ def _run(
     if frozen is not None:
         outcome.live, outcome.frozen = (
             summarise(
-                rows.user, label, score_rows(model.network, dataset.feature_store(settings), rows)
+                rows.user, label, score_rows(model.network, dataset.feature_store(model.spec), rows)
             )
             for rows, label in frozen
         )

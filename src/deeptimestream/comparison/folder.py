@@ -10,7 +10,7 @@ from deeptimestream.comparison.results import Outcome, SeedRun
 from deeptimestream.errors import InputError
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.settings import Settings
-from deeptimestream.storage.arrays import digest, save_array
+from deeptimestream.storage.arrays import save_array
 from deeptimestream.storage.folders import check_replaceable, replacing
 
 MARKER = "dts-comparison.json"
@@ -47,7 +47,7 @@ class ComparisonFolder:
 
     def claim(self, dataset: Dataset) -> None:
         """Tie the folder to this data, or refuse data that is not what it was started on."""
-        data = _fingerprint(dataset)
+        data = dataset.fingerprint(dataset.part)
         if self._manifest is None:
             manifest = _Manifest(settings=self._settings, data=data)
             with replacing(self.path, MARKER) as draft:
@@ -86,13 +86,3 @@ class ComparisonFolder:
             return _Manifest.model_validate_json(file.read_bytes()) if file.exists() else None
         except ValueError as error:
             raise InputError(f"{file} is damaged. Choose a new --out.") from error
-
-
-def _fingerprint(dataset: Dataset) -> str:
-    """Of all that a model can see. The files' names and formats do not enter."""
-    log = dataset.log
-    arrays = [dataset.user, dataset.item, dataset.time, dataset.label, dataset.part]
-    arrays += dataset.context or ()
-    for table, bags in dataset.entities.bags.items():
-        arrays += bags.take(np.arange(len(log.user_ids if table == "profile" else log.item_ids)))
-    return digest(*(array for array in arrays if array is not None))

@@ -7,7 +7,8 @@ from deeptimestream.evaluation.staleness import NO_TEST_PERIOD
 from deeptimestream.evaluation.tables import model_name
 from deeptimestream.reports import page
 from deeptimestream.reports.page import Section
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Samples
+from deeptimestream.sampling.dataset import Dataset
 
 
 def comparison_report(

@@ -25,7 +25,7 @@ from deeptimestream.evaluation.tables import (
     number,
 )
 from deeptimestream.reports.interests import Interests
-from deeptimestream.sampling.dataset import Samples
+from deeptimestream.sampling.candidates import Samples
 from deeptimestream.settings import NO_STREAM
 from deeptimestream.storage.arrays import Array
 

@@ -12,22 +12,23 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from deeptimestream.evaluation.metrics import auc, gauc
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.features.count_features import FEATURES, write_features
-from deeptimestream.features.counter import NO_SUBKEY, Reading
+from deeptimestream.features.count_features import write_features
+from deeptimestream.features.counter import Reading
+from deeptimestream.features.spec import CounterSpec
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.nn.network import feature_spec
 from deeptimestream.ops.constants import EXP_LIMIT
-from deeptimestream.ops.modes import DEFAULT_MODES
-from deeptimestream.sampling.batches import Candidates
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Candidates, Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TRAIN, VALID
+from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
-from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
+from deeptimestream.units import format_duration
 
-EVENTS = 200_000  # the most that a reference learns from, or is tuned on
+EVENTS = 200_000  # the most that a baseline learns from, or is tuned on
 CHUNK = 1 << 18  # rows counted at a time
-FOR_EVER = DEFAULT_MODES.decays - 1  # the mode that never decays
-RECENT_MODES = range(FOR_EVER)
 FADED = math.exp(10 - EXP_LIMIT)  # decay bottoms out near here, so the order below is noise
-HIDDEN, EPOCHS, PATIENCE = 32, 30, 3
+HIDDEN, EPOCHS, PATIENCE, LEARNING_RATE = 32, 30, 3, 0.005
 
 
 class Baseline(NamedTuple):
@@ -42,22 +43,27 @@ def baselines(dataset: Dataset) -> list[Baseline]:
 
 def overall_popularity(dataset: Dataset) -> Baseline:
     """The item's clicks so far. Rounding keeps equal counts tied."""
-    return Baseline(
-        "overall popularity", lambda rows: _clicks(dataset, rows, FOR_EVER).round(), False
-    )
+    mode = int(np.argmax(_time_scales(dataset)))
+    return Baseline("overall popularity", lambda rows: _clicks(dataset, rows, mode).round(), False)
 
 
 def recent_popularity(dataset: Dataset) -> Baseline:
     """The item's clicks, decaying at the time scale that ranks the validation rows best."""
     rows, label = _some(dataset, VALID)
-    by_scale = _clicks(dataset, rows, list(RECENT_MODES)).T
+    modes = recent_modes(dataset)
+    by_scale = _clicks(dataset, rows, modes).T
     merits = [(gauc(rows.user, label, score) or 0, auc(label, score) or 0) for score in by_scale]
-    return popularity(dataset, RECENT_MODES[merits.index(max(merits))])
+    return popularity(dataset, modes[merits.index(max(merits))])
+
+
+def recent_modes(dataset: Dataset) -> list[int]:
+    """Those of the item counter that forget."""
+    return np.flatnonzero(np.isfinite(_time_scales(dataset))).tolist()
 
 
 def popularity(dataset: Dataset, mode: int) -> Baseline:
-    """The item's clicks, decaying at `DEFAULT_MODES.time_scales[mode]`."""
-    name = f"recent popularity ({_duration(DEFAULT_MODES.time_scales[mode])})"
+    """The item's clicks, decaying at the time scale of this mode."""
+    name = f"recent popularity ({format_duration(_time_scales(dataset)[mode])})"
     return Baseline(name, lambda rows: _clicks(dataset, rows, mode), False)
 
 
@@ -82,7 +88,7 @@ def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) ->
     network = nn.Sequential(
         nn.Linear(features.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1), nn.Flatten(0)
     )
-    optimiser = torch.optim.Adam(network.parameters(), 0.005, fused=True)
+    optimiser = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     best, best_loss, best_epoch = network, math.inf, 0
     for epoch in range(EPOCHS):
         for batch in torch.randperm(len(label)).split(min(max(len(label) // 64, 128), 1024)):
@@ -108,34 +114,36 @@ def _chunks(rows: Candidates) -> Iterator[Candidates]:
 
 
 def _clicks(dataset: Dataset, rows: Candidates, modes: int | list[int]) -> Array:
-    sums = (next(_readings(dataset, chunk)).sums[:, modes] for chunk in _chunks(rows))
+    sums = (next(_readings(dataset, chunk))[1].sums[:, modes] for chunk in _chunks(rows))
     return np.concatenate([np.where(each < FADED, 0, each) for each in sums])
 
 
 def _features(dataset: Dataset, rows: Candidates) -> Tensor:
-    readings = list(_readings(dataset, rows))
-    features = np.zeros((len(rows.user), FEATURES * len(readings)), dtype=np.float32)
-    for number, reading in enumerate(readings):
-        write_features(reading, _now(rows), rows.time, features, number * FEATURES)
-    return torch.from_numpy(features)
+    parts = []
+    for counter, reading in _readings(dataset, rows):
+        parts.append(np.zeros((len(rows.user), counter.width), dtype=np.float32))
+        write_features(reading, counter.modes, _now(rows), rows.time, parts[-1], 0)
+    return torch.from_numpy(np.hstack(parts))
 
 
-def _readings(dataset: Dataset, rows: Candidates) -> Iterator[Reading]:
-    """Each item's clicks, and then its impressions if the log has any."""
-    now, delay = _now(rows), round(dataset.settings.feedback_delay * SECOND)
-    clicks_before = np.minimum(now, rows.time - delay)
-    for events, before in ((dataset.segment.clicks, clicks_before), (dataset.segment.shown, now)):
-        if events is not None:
-            reading = Reading.empty(len(now))
-            events.by_item.read(rows.item, NO_SUBKEY, before, now, reading)
-            yield reading
+def _item_counters(dataset: Dataset) -> tuple[FeatureStore, list[CounterSpec]]:
+    """Those that a default model has: of clicks, then of impressions if the log has any."""
+    settings = Settings.of(feedback_delay=dataset.settings.feedback_delay)
+    spec = feature_spec(settings, dataset.vocabularies, dataset.label is not None)
+    return dataset.feature_store(spec), [each for each in spec.counters if each.keys == ("item",)]
+
+
+def _time_scales(dataset: Dataset) -> tuple[float, ...]:
+    return _item_counters(dataset)[1][0].modes.time_scales
+
+
+def _readings(dataset: Dataset, rows: Candidates) -> Iterator[tuple[CounterSpec, Reading]]:
+    (store, counters), now = _item_counters(dataset), _now(rows)
+    for counter in counters:
+        before = store.visible_before(counter.events, rows.time, now)
+        yield counter, store.read(counter, [rows.item], before, now)
 
 
 def _now(rows: Candidates) -> Array:
     """Frozen counts stay as they were, rather than decay to nothing."""
     return rows.time if rows.as_of is None else rows.as_of
-
-
-def _duration(time: float) -> str:
-    units = {"days": DAY, "h": HOUR, "min": MINUTE, "s": SECOND}
-    return next(f"{time // unit:.0f} {name}" for name, unit in units.items() if not time % unit)

@@ -7,7 +7,8 @@ import numpy as np
 
 from deeptimestream.evaluation.metrics import auc, gauc
 from deeptimestream.features.counter import NEVER
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.storage.arrays import Array, ranges
 from deeptimestream.units import DAY, HOUR, MINUTE, WEEK
 

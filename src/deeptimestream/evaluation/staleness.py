@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.sampling.batches import Candidates
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Candidates, Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TEST
 from deeptimestream.storage.arrays import Array
 

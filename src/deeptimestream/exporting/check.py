@@ -10,7 +10,7 @@ import onnxruntime
 from deeptimestream.errors import InputError
 from deeptimestream.exporting.inputs import describe_inputs
 from deeptimestream.features.store import Queries
-from deeptimestream.features.timelines import Segment
+from deeptimestream.features.timelines import EventColumns, Segment
 from deeptimestream.model.model import Model
 from deeptimestream.scoring.scores import score_items
 from deeptimestream.storage.arrays import Array
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, wait: int) -> Trial:
     """A user with made-up events, scored `wait` after the last moment that the snapshot hides."""
     random, entities = np.random.default_rng(clicks), model.feature_store.entities
-    settled = model.newest_event + round(model.settings.feedback_delay * SECOND)
+    settled = model.newest_event + model.spec.feedback_delay
     time, user = np.array([settled + wait]), random.integers(len(entities.users), size=1)
     # Few items, so that candidates have been met before.
     items = random.integers(len(entities.items), size=8)
@@ -35,23 +35,26 @@ def trial(model: Model, counts: dict[str, Array], candidates: int, clicks: int, 
     item, met = random.choice(items, candidates), random.choice(items, events)
     then = model.newest_event - np.geomspace(90 * DAY, SECOND, events).astype(np.int64)
     label = np.arange(events) % 2 if model.schema.labelled else None
-    segment = Segment.of_sorted(user.repeat(events), met, then, label, entities.category)
-    feature_store = replace(model.feature_store, for_users=[segment])
+    request, context, codes = dict[str, Array](), None, None
+    if vocabulary := model.vocabularies.get("context"):
+        bags = vocabulary.encode(model.log.context.take(random.integers(len(model.log), size=3)))
+        context, codes = bags.take(np.array([0])), vocabulary.codes(bags)[np.arange(events) % 3]
+        request["context_rows"] = np.tile(context.rows, (candidates, 1))
+        request["context_weights"] = np.tile(context.weights, (candidates, 1))
+        request["event_context"] = codes + vocabulary.starts[:-1] + 1
+    segment = Segment.of_sorted(
+        EventColumns(user.repeat(events), met, then, codes), label, entities
+    )
+    feature_store = replace(model.feature_store, personal=[segment])
     timelines, (low,), (high,) = feature_store.histories(Queries(user, time, time))
 
-    request = {"time": time, "item": item, "event_item": met, "event_time": then}
+    request |= {"time": time, "item": item, "event_item": met, "event_time": then}
     request |= {"history_item": timelines.item[low:high], "history_time": timelines.time[low:high]}
     request |= {name: rows if name == "pulse" else rows[item] for name, rows in counts.items()}
     if label is not None:
         request["event_label"] = label
     if "profile" in entities.bags:
         _, request["profile_rows"], request["profile_weights"] = entities.bags["profile"].take(user)
-    context = None
-    if "context" in model.vocabularies:
-        row = model.log.context.slice(random.integers(len(model.log)), 1)
-        context = model.vocabularies["context"].encode(row)
-        request["context_rows"] = np.tile(context.rows, (candidates, 1))
-        request["context_weights"] = np.tile(context.weights, (candidates, 1))
     return Trial(
         {name: request[name].astype(kind.dtype) for name, kind in describe_inputs(model).items()},
         score_items(model.network, feature_store, user[0], item, time[0], context),

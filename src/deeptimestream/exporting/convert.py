@@ -39,11 +39,11 @@ def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        if not graph.network.own.names:
+        if not graph.network.custom.names:
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
-            f"{' or '.join(graph.network.own.names.values())} cannot be exported ({cause}). "
+            f"{' or '.join(graph.network.custom.names.values())} cannot be exported ({cause}). "
             "Use only what torch.export can trace: no branch on a tensor's values."
         ) from error
     assert program is not None

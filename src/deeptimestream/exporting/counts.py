@@ -1,65 +1,121 @@
-"""`FeatureStore.counts` for one user, in operations that ONNX has. The export checks the two agree.
+"""The features of `FeatureStore.counts`, in operations that ONNX has. The export checks the two.
 
 A state is a row of the modes' sums, the minutes since the last and the first event, and whether
-there is any. Users' states come from the events in a request, and items' from a snapshot.
+there is any. A user's states come from the events in a request, and the others from a snapshot.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from deeptimestream.features.count_features import RHYTHM_MASS, SCALE
-from deeptimestream.features.counter import NEVER, NO_SUBKEY, Reading
-from deeptimestream.features.store import SILENCES, FeatureStore
-from deeptimestream.ops.modes import DEFAULT_MODES
+from deeptimestream.features.count_features import (
+    RHYTHM_PRIOR,
+    SILENCES,
+    feature_scales,
+    rhythm_mode,
+)
+from deeptimestream.features.counter import NEVER
+from deeptimestream.features.spec import CounterSpec
+from deeptimestream.model.model import Model
+from deeptimestream.ops.cpu.simd import LANES
 from deeptimestream.ops.reference.modes import decay, wave
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import DAY, MINUTE
 
-MODES, DECAYS = DEFAULT_MODES.count, DEFAULT_MODES.decays
-STATE = MODES + 3
-_TABLE, _SCALE, _SILENCES = (
-    torch.tensor(row).float() for row in (DEFAULT_MODES.table, SCALE[0], SILENCES)
-)
+STATE = LANES + 3
+_SILENCES = torch.tensor(SILENCES).float()
+_PAIR = 2**32  # two codes make one number
 
 
-def snapshot(feature_store: FeatureStore) -> dict[str, Array]:
-    """Items' states once the feed has ended. The last row stands for every new item."""
-    watermark = feature_store.watermark(np.array([NEVER]))
-    if not feature_store.settings.item_stream:
-        return {"pulse": watermark}
-    (segment,), items = feature_store.for_items, np.arange(len(feature_store.entities.items) + 1)
-    now, states = watermark.repeat(len(items)), []
-    for timelines in (segment.clicks, segment.shown):
-        if timelines is not None:
-            reading = Reading.empty(len(items))
-            timelines.by_item.read(items, NO_SUBKEY, np.full(len(items), NEVER), now, reading)
-            seen = reading.first != NEVER
-            ages = [(now - np.where(seen, t, now)).clip(0) for t in (reading.last, reading.first)]
-            states.append(np.column_stack([reading.sums, *np.divide(ages, MINUTE), seen]))
-    return {"pulse": watermark, "item_counts": np.stack(states, axis=1).astype(np.float32)}
+def by_item(model: Model) -> list[CounterSpec]:
+    """The counters whose states a caller passes in, so that it may keep them fresh."""
+    return [counter for counter in model.spec.counters if counter.keys == ("item",)]
 
 
-def state(counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
-    """[queries, STATE], where `counted` [queries, events] marks each query's events."""
-    age = (now - event_time).float().relu()
-    sums = counted.float() @ (decay(_TABLE, now - event_time) * wave(_TABLE, event_time))
-    since_last = torch.where(counted, age, age.amax(0)).amin(1)
-    since_first = torch.where(counted, age, 0).amax(1)
-    seen = counted.float().amax(1)
-    return torch.cat(
-        [sums, torch.stack([seen * since_last / MINUTE, since_first / MINUTE, seen], dim=1)], dim=1
-    )
+def snapshot(model: Model) -> dict[str, Array]:
+    """The watermark, and items' states at the end of the log. The last row is for new items."""
+    if not model.spec.counters:
+        return {}
+    saved, items = {"pulse": _watermark(model)}, np.arange(len(model.log.item_ids) + 1)
+    if counters := by_item(model):
+        saved["item_counts"] = np.stack([_states(model, c, [items]) for c in counters], axis=1)
+    return saved
 
 
-def features(states: Tensor, time: Tensor) -> Tensor:
-    """What `write_features` makes of a reading."""
-    sums, ages, seen = states.split([MODES, 2, 1], dim=1)
-    turned = (sums * wave(_TABLE, time))[:, DECAYS:]
-    rhythms = (turned[:, ::2] + turned[:, 1::2]) * 2 / (2 + sums[:, RHYTHM_MASS, None])
-    return torch.cat([sums[:, :DECAYS].log1p(), rhythms, ages.log1p(), seen], dim=1) * _SCALE
+def _watermark(model: Model) -> Array:
+    return model.feature_store.watermark(np.array([model.newest_event + 1]))
+
+
+def _states(model: Model, counter: CounterSpec, keys: Sequence[Array]) -> Array:
+    now, end = _watermark(model).repeat(len(keys[0])), np.full(len(keys[0]), model.newest_event + 1)
+    reading = model.feature_store.read(counter, keys, end, now)
+    seen = reading.first != NEVER
+    ages = [(now - np.where(seen, t, now)).clip(0) / MINUTE for t in (reading.last, reading.first)]
+    return np.column_stack([reading.sums * seen[:, None], *ages, seen]).astype(np.float32)
+
+
+class CounterFeatures(nn.Module):
+    """One counter. If neither the user's events nor the caller give its states, it holds them."""
+
+    table: Tensor
+    scales: Tensor
+    keys: Tensor
+    states: Tensor
+
+    def __init__(self, model: Model, counter: CounterSpec) -> None:
+        super().__init__()
+        self.spec, modes = counter, counter.modes
+        self.register_buffer("table", torch.tensor(modes.table))
+        self.register_buffer("scales", torch.tensor(feature_scales(modes)))
+        if not counter.is_personal and counter not in by_item(model):
+            events = model.dataset.segment.of_type(counter.events)
+            keys = events.counter(counter).distinct_keys()
+            packed = _packed([torch.tensor(each).long() for each in keys])
+            last = np.zeros((1, STATE), dtype=np.float32)  # for keys with no event
+            self.register_buffer("keys", torch.cat([packed, torch.tensor([NEVER])]))
+            self.register_buffer(
+                "states", torch.tensor(np.vstack([_states(model, counter, keys), last]))
+            )
+
+    def look_up(self, keys: Sequence[Tensor]) -> Tensor:
+        """The states of these codes, by binary search: ONNX has no operator for it."""
+        wanted, size = _packed(keys), self.keys.shape[0]
+        place, spare = torch.zeros_like(wanted), size - 1
+        while size > 1:
+            half = size // 2
+            place = torch.where(self.keys[place + (half - 1)] < wanted, place + half, place)
+            size -= half
+        return self.states[torch.where(self.keys[place] == wanted, place, spare)]
+
+    def count(self, counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
+        """The states [queries, STATE], where `counted` [queries, events] marks each one's events."""
+        age = (now - event_time).float().relu()
+        sums = counted.float() @ (
+            decay(self.table, now - event_time) * wave(self.table, event_time)
+        )
+        since_last = torch.where(counted, age, age.amax(0)).amin(1)
+        since_first = torch.where(counted, age, 0).amax(1)
+        seen = counted.float().amax(1)
+        rest = torch.stack([seen * since_last / MINUTE, since_first / MINUTE, seen], dim=1)
+        return torch.cat([pad(sums, (0, LANES - self.spec.modes.count)), rest], dim=1)
+
+    def forward(self, states: Tensor, time: Tensor) -> Tensor:
+        """What `write_features` makes of a reading."""
+        modes, (sums, ages, seen) = self.spec.modes, states.split([LANES, 2, 1], dim=1)
+        turned = (sums[:, : modes.count] * wave(self.table, time))[:, modes.decays :]
+        share = RHYTHM_PRIOR / (RHYTHM_PRIOR + sums[:, rhythm_mode(modes), None])
+        rhythms = (turned[:, ::2] + turned[:, 1::2]) * share
+        features = [sums[:, : modes.decays].log1p(), rhythms, ages.log1p(), seen]
+        return torch.cat(features, dim=1) * self.scales
+
+
+def _packed(keys: Sequence[Tensor]) -> Tensor:
+    """In the order of the codes. An unknown code, which is -1, gives no number that is stored."""
+    return keys[0] if len(keys) == 1 else keys[0] * _PAIR + keys[1]
 
 
 def clock_features(time: Tensor, watermark: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def export(model: Model | str | PathLike[str], out: str | PathLike[str]) -> dict
     model = model if isinstance(model, Model) else load(model)
     settings, inputs = model.settings, describe_inputs(model)
     with replacing(Path(out), MARKER, optional=["model.onnx.data"]) as folder:
-        counts = snapshot(model.feature_store) if "pulse" in inputs else {}
+        counts = snapshot(model)
         convert(Graph(model), inputs, folder / "model.onnx")
         description = {
             "format": FORMAT,

@@ -1,94 +1,135 @@
-"""The module that is exported: one request in, through `Network.score`, scores out."""
+"""The module that is exported: one request becomes a `Batch`, and the network scores it."""
 
 import copy
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.exporting.counts import clock_features, features, state
-from deeptimestream.features.entities import ITEM_TABLES, UNKNOWN
+from deeptimestream.exporting.counts import CounterFeatures, by_item, clock_features
+from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES, UNKNOWN
 from deeptimestream.features.store import USER_GRACE
 from deeptimestream.model.model import Model
-from deeptimestream.nn.embeddings import embed
-from deeptimestream.nn.inputs import Inputs
-from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.batch import Batch, Timing, TokenBags
+from deeptimestream.nn.inputs import Embedded
 from deeptimestream.ops.history import EqualWindows
-from deeptimestream.units import SECOND
+from deeptimestream.sampling.batches import token_bags
 
 Request = dict[str, Tensor]  # see `describe_inputs`
 
 
 class Graph(nn.Module):
-    """Items are embedded ahead. The last row of `items` and `category` stands for new ones."""
+    """Items are embedded ahead. The last row of each table by item stands for new ones."""
 
-    items: Tensor
-    category: Tensor
+    vectors: Tensor
+    dense: Tensor | None
+    item_keys: Tensor  # [items, keys], the codes of the attributes that counters go by
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
-        entities, tables = model.feature_store.entities, self.network.tables
-        codes = np.append(np.arange(len(entities.items)), UNKNOWN)
-        names = [name for name in ITEM_TABLES if name in tables]
-        bags = [list(map(torch.from_numpy, entities.bags[name].take(codes))) for name in names]
-        self.register_buffer("items", embed([tables[name] for name in names], bags))
-        self.register_buffer("category", torch.from_numpy(entities.category(codes)))
-        self.grouped = entities.grouping is not None
-        self.delay = round(model.settings.feedback_delay * SECOND)
+        self.spec, self.passed_in, store = model.spec, by_item(model), model.feature_store
+        self.counters = nn.ModuleList(CounterFeatures(model, each) for each in self.spec.counters)
+        self.starts = {name: torch.tensor(v.starts) for name, v in model.vocabularies.items()}
+
+        entities, items = store.entities, np.append(np.arange(len(model.log.item_ids)), UNKNOWN)
+        bags = {
+            name: entities.bags[name].take(items) for name in ITEM_TABLES if name in self.starts
+        }
+        vectors, dense = self.network.embeddings(token_bags(store, bags), *ITEM_TABLES)
+        keys = [entities.key_codes(key, items, items, None) for key in self.spec.keys_of("item")]
+        self.register_buffer("vectors", vectors)
+        self.register_buffer("dense", dense)
+        self.register_buffer("item_keys", torch.tensor(np.column_stack([*keys, items])))
 
     def forward(self, request: Request) -> Tensor:
         item, clicks, time = request["item"], request["history_item"], request["time"]
         candidates, length, zero = item.shape[0], clicks.shape[0], torch.zeros_like(time)
-        windows = EqualWindows(
+        history = EqualWindows(
             zero, zero + length, torch.zeros_like(item), length, length, candidates * length
         )
         timing = Timing(request["history_time"], torch.zeros_like(clicks), time, zero, time)
-        history, target = self._look_up(self.items, clicks), self._look_up(self.items, item)
-        side = [target[:, :0]]
-        if "profile_rows" in request:
-            profile = self._embed("profile", request)[None]
-            timing = timing._replace(profile=profile)
-            side.append(profile.expand(candidates, -1))
-        if "context_rows" in request:
-            side.append(self._embed("context", request))
-        if "pulse" in request:
+        if self.spec.counters:
             timing = self._with_counts(timing, request)
-        inputs = Inputs(history, target, torch.cat(side, dim=1), windows)
-        return self.network.score(inputs, timing).logits.sigmoid()
+        items = torch.cat([clicks, item])
+        dense = None if self.dense is None else _by_item(self.dense, items)
+        bags = {n: self._bags(n, request) for n in self.starts if n not in ITEM_TABLES}
+        embedded = Embedded(_by_item(self.vectors, items), dense)
+        return self.network(Batch(bags, history, timing), embedded).logits.sigmoid()
 
-    def _look_up(self, table: Tensor, item: Tensor) -> Tensor:
-        return table.index_select(0, item.clamp(max=table.shape[0] - 1))
+    def _tokens(self, table: str, request: Request) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows and weights [bags, 1, tokens], and each token's field as [bags, fields, tokens]."""
+        rows, weights = (request[f"{table}_{part}"] for part in ("rows", "weights"))
+        rows, weights = (x[None, None] if x.dim() == 1 else x[:, None] for x in (rows, weights))
+        starts = self.starts[table][:, None]
+        return rows, weights, (starts[:-1] <= rows) & (rows < starts[1:]) & (weights > 0)
 
-    def _embed(self, table: str, request: Request) -> Tensor:
-        rows = self.network.tables[table].weight[request[f"{table}_rows"]]
-        return (rows * request[f"{table}_weights"].unsqueeze(-1)).sum(-2)
+    def _bags(self, table: str, request: Request) -> TokenBags:
+        rows, weights, in_field = self._tokens(table, request)
+        if (fields := self.spec.vectors_in(table)) > 1:  # as `Vocabulary.by_field`
+            rows, weights = rows.expand(-1, fields, -1), weights * in_field * fields**0.5
+        return TokenBags(None, rows.flatten(0, 1), weights.flatten(0, 1))
+
+    def _key_codes(self, key: str, item: Tensor, codes_in: Callable[[str], Tensor]) -> Tensor:
+        """As `Entities.key_codes`. `codes_in` gives the codes of a table's fields."""
+        owner, _, name = key.partition(":")
+        if key == "item":
+            return item
+        if key in (attributes := self.spec.keys_of("item")):
+            return _by_item(self.item_keys, item)[:, attributes.index(key)].long()
+        names = [field.name for field in self.spec.fields[OWNER_TABLES[owner]]]
+        return codes_in(OWNER_TABLES[owner])[:, names.index(name)] + torch.zeros_like(item)
 
     def _with_counts(self, timing: Timing, request: Request) -> Timing:
         time, watermark, item = request["time"], request["pulse"], request["item"]
         now = time.minimum(torch.cat([watermark, timing.event_time]).amax(0) + USER_GRACE)
-        # One more event, too late to count, so that no extreme is taken over nothing.
-        spare = torch.zeros_like(time)
-        then, met = (
-            torch.cat([request["event_time"], time]),
-            torch.cat([request["event_item"], spare]),
-        )
-        kinds = [then < time - self.delay]
-        if "event_label" in request:
-            kinds = [kinds[0] & (torch.cat([request["event_label"], spare]) == 1), then < time]
-        alike = [item[:, None] == met]
-        if self.grouped:
-            category = self._look_up(self.category, item)[:, None]
-            alike.append((category == self._look_up(self.category, met)) & (category != UNKNOWN))
 
-        by_moment, by_candidate = [], []
-        for kind, counted in enumerate(kinds):
-            by_moment.append(features(state(counted[None], then, now), time))
-            by_candidate += [features(state(counted & same, then, now), time) for same in alike]
-            if "item_counts" in request:
-                by_candidate.append(features(request["item_counts"][:, kind], time))
+        def events(name: str) -> Tensor:
+            """With one more, too late to count, so that no extreme is taken over nothing."""
+            given = request[f"event_{name}"]
+            return torch.cat(
+                [given, time if name == "time" else given.new_zeros(1, *given.shape[1:])]
+            )
+
+        def of_candidates(table: str) -> Tensor:
+            rows, _, in_field = self._tokens(table, request)
+            first = in_field & (in_field.long().cumsum(2) == 1)
+            return (rows * first).sum(2) - self.starts[table][:-1] - 1
+
+        def of_events(table: str) -> Tensor:
+            if table == "context":
+                return events("context") - self.starts[table][:-1] - 1
+            return of_candidates(table)
+
+        then = events("time")
+        visible = {"clicks": then < time - self.spec.feedback_delay, "impressions": then < time}
+        if "event_label" in request:
+            visible["clicks"] &= events("label") == 1
+        features = {}
+        for counter in cast(Iterable[CounterFeatures], self.counters):
+            spec = counter.spec
+            keys = [self._key_codes(key, item, of_candidates) for key in spec.keys if key != "user"]
+            if spec in self.passed_in:
+                states = request["item_counts"][:, self.passed_in.index(spec)]
+            elif not spec.is_personal:
+                states = counter.look_up(keys)
+            else:
+                counted = visible[spec.events][None]
+                for key, codes in zip(spec.keys[1:], keys, strict=True):
+                    alike = codes[:, None] == self._key_codes(key, events("item"), of_events)
+                    counted = counted & alike & (codes[:, None] != UNKNOWN)
+                states = counter.count(counted, then, now)
+            features[spec] = counter(states, time)
+        by_query = [features[spec] for spec in self.spec.query_counters]
+        by_candidate = [features[spec] for spec in self.spec.candidate_counters]
         return timing._replace(
             now=now,
-            query_counts=torch.cat([*by_moment, clock_features(time, watermark)], dim=1),
-            candidate_counts=torch.cat(by_candidate, dim=1),
+            query_counts=torch.cat([*by_query, clock_features(time, watermark)], dim=1),
+            candidate_counts=torch.cat(by_candidate, dim=1) if by_candidate else None,
         )
+
+
+def _by_item(table: Tensor, item: Tensor) -> Tensor:
+    return table.index_select(0, item.clamp(max=table.shape[0] - 1))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from deeptimestream.exporting.counts import STATE
+from deeptimestream.exporting.counts import STATE, by_item
 from deeptimestream.model.model import Model
 
 
@@ -36,17 +36,20 @@ def describe_inputs(model: Model) -> dict[str, Input]:
         if table in model.vocabularies:
             inputs[f"{table}_rows"] = Input("int64", shape, f"The rows for the {table}'s values.")
             inputs[f"{table}_weights"] = Input("float32", shape, "Each row's weight; 0 pads.")
-    if model.settings.dynamics != "jump":
+    if not model.spec.counters:
         return inputs
     inputs["event_item"] = Input("int64", ["events"], "All the user's events, in any order.")
     inputs["event_time"] = Input("int64", ["events"], "Events from `time` on are ignored.")
     if model.schema.labelled:
         inputs["event_label"] = Input("int64", ["events"], "1 if it was clicked, or else 0.")
+    if any(c.is_personal and c.keys[-1].startswith("context:") for c in model.spec.counters):
+        shape = ["events", len(model.spec.fields["context"])]
+        inputs["event_context"] = Input("int64", shape, "Each context field's first row.")
     inputs["pulse"] = Input("int64", [1], "From the snapshot: when the feed last flowed.")
-    if model.settings.item_stream:
+    if counters := by_item(model):
         inputs["item_counts"] = Input(
             "float32",
-            ["candidates", 1 + model.schema.labelled, STATE],
+            ["candidates", len(counters), STATE],
             "From the snapshot: the row at each candidate's code, or the last for a new item.",
         )
     return inputs

@@ -1,52 +1,99 @@
-"""A reading of counts, put on scales that a network can use."""
+"""Counts and the clock, put on scales that a network can use."""
+
+from functools import cache
 
 import numpy as np
 
-from deeptimestream.features.counter import NEVER, TABLE, Reading
+from deeptimestream.errors import InputError
+from deeptimestream.features.counter import NEVER, Reading
 from deeptimestream.ops.cpu.modes import wave
-from deeptimestream.ops.cpu.simd import kernel, load, log, store
-from deeptimestream.ops.modes import DEFAULT_MODES
+from deeptimestream.ops.cpu.simd import LANES, if_above, kernel, load, log, store
+from deeptimestream.ops.modes import Modes
 from deeptimestream.storage.arrays import Array, frozen
-from deeptimestream.units import MINUTE
+from deeptimestream.units import DAY, MINUTE
 
-FEATURES, DECAYS = DEFAULT_MODES.count, DEFAULT_MODES.decays
-RHYTHMS = len(DEFAULT_MODES.periods)
-SINCE_LAST, SINCE_FIRST, SEEN = range(DECAYS + RHYTHMS, FEATURES)
-RHYTHM_MASS = DEFAULT_MODES.time_scales.index(DEFAULT_MODES.rhythm_memory)
-SCALE = np.array([[1 / 2] * DECAYS + [1] * RHYTHMS + [1 / 5, 1 / 5, 1]], dtype=np.float32)
+CLOCK_FEATURES = 4
+SILENCES = (120, 2 * 24 * 60)  # minutes, at which each feature of the feed's silence is a half
+RHYTHM_PRIOR = 2  # events of no rhythm, which keep one event from looking like a habit
+_COUNT_SCALE, _AGE_SCALE = 1 / 2, 1 / 5  # bring the logs of counts and of minutes near 1
 
 
-def write_features(reading: Reading, now: Array, time: Array, out: Array, column: int) -> None:
-    """Fill 16 columns of the zeroed `out`.
+def feature_count(modes: Modes) -> int:
+    """One for each time scale and each period, two ages, and whether there is any event."""
+    return modes.decays + len(modes.periods) + 3
+
+
+def check_modes(modes: Modes) -> None:
+    if feature_count(modes) > LANES:
+        raise InputError(f"A counter has at most {LANES - 3} time scales and periods together.")
+    if modes.periods and modes.rhythm_memory not in modes.time_scales:
+        raise InputError("A counter's rhythm memory must be one of its time scales.")
+
+
+def rhythm_mode(modes: Modes) -> int:
+    """The decaying mode that counts the events which the periodic modes remember."""
+    return modes.time_scales.index(modes.rhythm_memory) if modes.periods else 0
+
+
+@cache
+def feature_scales(modes: Modes) -> Array:
+    scales = [_COUNT_SCALE] * modes.decays + [1] * len(modes.periods) + [_AGE_SCALE] * 2 + [1]
+    return frozen(np.array([scales]), np.float32)
+
+
+def write_features(
+    reading: Reading, modes: Modes, now: Array, time: Array, out: Array, column: int
+) -> None:
+    """Fill `feature_count` columns of the zeroed `out`. Fill its columns from left to right.
 
     They are the log of each decaying count; for each period, how far the events agree with the
     phase of `time`; the log of the ages of the last and first event; and whether there is any.
     """
-    times = frozen(now, np.int64), frozen(time, np.int64)
-    _write(reading.sums, reading.first, reading.last, *times, out, column)
+    times = (frozen(each, np.int64) for each in (reading.first, reading.last, now, time))
+    layout = modes.decays, len(modes.periods), rhythm_mode(modes)
+    _write(reading.sums, *times, modes.table, feature_scales(modes), *layout, out, column)
+
+
+def clock_features(time: Array, watermark: Array) -> Array:
+    """How long the feed has been silent, on two scales, and the time of day."""
+    silence = ((time - watermark) / MINUTE).astype(np.float32)
+    hour = (time % DAY * (2 * np.pi / DAY)).astype(np.float32)
+    # Bounded, so that a year of silence looks like the longest that training has seen.
+    hours, days = (silence / (silence + half) for half in SILENCES)
+    return np.stack([hours, days, np.cos(hour), np.sin(hour)], axis=1)
 
 
 @kernel
 def _write(
-    sums: Array, first: Array, last: Array, now: Array, time: Array, out: Array, column: int
+    sums: Array,
+    first: Array,
+    last: Array,
+    now: Array,
+    time: Array,
+    table: Array,
+    scales: Array,
+    decays: int,
+    periods: int,
+    rhythm: int,
+    out: Array,
+    column: int,
 ) -> None:
     # Several passes, because a vector load stalls on scalar stores that have only just been made.
+    turned, ages = np.empty_like(sums), decays + periods
     for query in range(len(now)):
         if first[query] != NEVER:
-            store(out, query, column, load(sums, query, 0) * wave(TABLE, time[query]))
+            store(turned, query, 0, load(sums, query, 0) * wave(table, time[query]))
     for query in range(len(now)):
         if first[query] != NEVER:
-            sums[query, SINCE_LAST] = max(now[query] - last[query], 0) * (1 / MINUTE)
-            sums[query, SINCE_FIRST] = max(now[query] - first[query], 0) * (1 / MINUTE)
+            sums[query, ages] = max(now[query] - last[query], 0) * (1 / MINUTE)
+            sums[query, ages + 1] = max(now[query] - first[query], 0) * (1 / MINUTE)
     for query in range(len(now)):
         if first[query] != NEVER:
-            turned = column + DECAYS
-            day = out[query, turned] + out[query, turned + 1]
-            half_day = out[query, turned + 2] + out[query, turned + 3]
-            week = out[query, turned + 4] + out[query, turned + 5]
-            store(out, query, column, log(1 + load(sums, query, 0)) * load(SCALE, 0, 0))
-            share = 2 / (2 + sums[query, RHYTHM_MASS])
-            out[query, turned] = day * share
-            out[query, turned + 1] = half_day * share
-            out[query, turned + 2] = week * share
-            out[query, column + SEEN] = 1
+            counts = load(sums, query, 0)  # a periodic mode may be negative, and has no log
+            store(out, query, column, log(1 + if_above(counts, 0, counts, 0)) * load(scales, 0, 0))
+            share = RHYTHM_PRIOR / (RHYTHM_PRIOR + sums[query, rhythm])
+            for period in range(periods):
+                mode = decays + 2 * period
+                agreement = turned[query, mode] + turned[query, mode + 1]
+                out[query, column + decays + period] = agreement * share
+            out[query, column + ages + 2] = 1

@@ -1,6 +1,7 @@
 """Decaying counts of events by key, exact at any time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from deeptimestream.ops.cpu.modes import decay, wave
 from deeptimestream.ops.cpu.search import bisect, bisect_each
 from deeptimestream.ops.cpu.simd import (
+    LANES,
     Lanes,
     accumulate,
     inline,
@@ -17,33 +19,47 @@ from deeptimestream.ops.cpu.simd import (
     splat,
     store,
 )
-from deeptimestream.ops.modes import DEFAULT_MODES
+from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 from deeptimestream.storage.arrays import Array, changes, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
 
-MODES, RATE, TABLE = DEFAULT_MODES.count, DEFAULT_MODES.rates, DEFAULT_MODES.table
 STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
-_AHEAD = 4  # queries
 NEVER = np.iinfo(np.int64).max
-NO_SUBKEY = frozen(np.empty(0), np.int32)
+_AHEAD = 4  # queries
+_NO_SUBKEY = frozen(np.empty(0), np.int32)
+_EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
 
 
 @dataclass(frozen=True)
 class Reading:
     """Counts for some queries. Counters add into it, so they merge in any order."""
 
-    sums: Array  # [queries, modes]
-    first: Array  # [queries], the time of the oldest event counted
-    last: Array
+    sums: Array  # [queries, LANES], a mode in each lane
+    events: Array  # [queries]
+    oldest: Array  # [queries, 1 + strays], the times of the first events, in order
+    last: Array  # [queries]
 
     @classmethod
-    def empty(cls, size: int) -> "Reading":
-        sums = np.zeros((size, MODES), dtype=np.float32)
-        return cls(sums, np.full(size, NEVER), np.full(size, -NEVER))
+    def empty(cls, size: int, strays: int = 0) -> "Reading":
+        sums, events = np.zeros((size, LANES), dtype=np.float32), np.zeros(size, dtype=np.int64)
+        return cls(sums, events, np.full((size, 1 + strays), NEVER), np.full(size, -NEVER))
+
+    @property
+    def first(self) -> Array:
+        """The time from which age is counted, or `NEVER`. A few mis-dated events hardly move it."""
+        return self.oldest[:, 0] if self.oldest.shape[1] == 1 else _first(self.oldest, self.events)
+
+
+@kernel
+def _first(oldest: Array, events: Array) -> Array:
+    first = np.empty_like(events)
+    for query, count in enumerate(events):
+        first[query] = oldest[query, min(max(count - 1, 0) // _EVENTS_A_STRAY, oldest.shape[1] - 1)]
+    return first
 
 
 class Groups:
-    """Where each key's rows lie in a column that is sorted by key."""
+    """Where each key's rows lie in a column that is sorted by key. An unknown key has none."""
 
     def __init__(self, keys: Array, offsets: Array) -> None:
         self.keys, self.offsets = frozen(keys, np.int32), frozen(offsets, np.int64)
@@ -53,7 +69,7 @@ class Groups:
         if len(key) and key[-1] < 4 * len(key):  # a slot for every key spares the search
             keys = np.arange(key[-1] + 1, dtype=key.dtype)
         else:
-            keys = key[changes(key)]
+            keys = key[changes(key) & (key >= 0)]
         return cls(keys, np.append(np.searchsorted(key, keys), len(key)))
 
     def find(self, key: Array) -> tuple[Array, Array]:
@@ -73,46 +89,67 @@ def _find_groups(keys: Array, offsets: Array, wanted: Array) -> tuple[Array, Arr
 
 
 class Counter:
-    """Events sorted by key, subkey and time, with the state saved at every 16th."""
+    """Events sorted by key, any subkey, and time, with the state saved at every 16th."""
 
     def __init__(
-        self, groups: Groups, time: Array, subkey: Array = NO_SUBKEY, store: ColumnStore = in_memory
+        self,
+        groups: Groups,
+        time: Array,
+        subkey: Array | None = None,
+        modes: Modes = DEFAULT_MODES,
+        columns: ColumnStore = in_memory,
     ) -> None:
-        self.groups = groups
-        self.time, self.subkey = frozen(time, np.int64), frozen(subkey, np.int32)
+        self.groups, self.time, self._modes = groups, frozen(time, np.int64), modes
+        self.subkey = _NO_SUBKEY if subkey is None else frozen(subkey, np.int32)
 
         def fill() -> list[Array]:
-            checkpoints = store.zeros(len(time) // STRIDE, np.float32, MODES)
-            _fill_checkpoints(groups.offsets, self.subkey, self.time, checkpoints)
+            checkpoints = columns.zeros(len(time) // STRIDE, np.float32, modes.count)
+            events = groups.offsets, self.subkey, self.time
+            _fill_checkpoints(*events, modes.table, modes.rates, checkpoints)
             return [checkpoints]
 
-        self.checkpoints = frozen(store.indexed("checkpoints", fill)[0], np.float32)
+        self.checkpoints = frozen(columns.indexed("checkpoints", fill)[0], np.float32)
 
-    def read(self, key: Array, subkey: Array, before: Array, now: Array, into: Reading) -> None:
-        """Add the events strictly before `before`, as they have decayed by `now`."""
-        low, high = self.groups.find(key)
+    def read(
+        self, keys: Sequence[Array], before: Array, now: Array, into: Reading, floor: int = -NEVER
+    ) -> None:
+        """Add the events strictly before `before`, as they have decayed by `now`.
+
+        `keys` has the key and any subkey of each query. Events before `floor` have no age.
+        """
+        low, high = self.groups.find(keys[0])
         if len(self.subkey):
-            _narrow(self.subkey, frozen(subkey, np.int32), low, high)
+            _narrow(self.subkey, frozen(keys[1], np.int32), low, high)
         high = bisect_each(self.time, frozen(before, np.int64), low, high)
-        now = frozen(now, np.int64)
-        _add(self.time, self.checkpoints, low, high, now, into.sums, into.first, into.last)
+        _note_ends(self.time, low, high, floor, into.events, into.oldest, into.last)
+        table, now = self._modes.table, frozen(now, np.int64)
+        _add(self.time, table, self.checkpoints, low, high, now, into.sums)
+
+    def distinct_keys(self) -> list[Array]:
+        """Each known key, or key and subkey, that has events, in order."""
+        groups = self.groups
+        keys = [np.repeat(groups.keys, np.diff(groups.offsets))]
+        keys += [self.subkey[groups.offsets[0] :]] if len(self.subkey) else []
+        return [each[changes(*keys) & (keys[-1] >= 0)] for each in keys]
 
 
 @inline
-def _state(time: Array, checkpoints: Array, low: int, high: int, now: int) -> Lanes:
+def _state(time: Array, table: Array, checkpoints: Array, low: int, high: int, now: int) -> Lanes:
     """Events `low` to `high`, newest first, until a checkpoint can stand for the rest."""
     state = splat(0)
     for event in range(high - 1, low - 1, -1):
         age = now - time[event]
         if event % STRIDE == STRIDE - 1 and age >= 0:
-            return state + decay(TABLE, age) * load(checkpoints, event // STRIDE, 0)
-        state += decay(TABLE, age) * wave(TABLE, time[event])
+            return state + decay(table, age) * load(checkpoints, event // STRIDE, 0)
+        state += decay(table, age) * wave(table, time[event])
     return state
 
 
 @kernel
-def _fill_checkpoints(offsets: Array, subkey: Array, time: Array, checkpoints: Array) -> None:
-    carry = np.zeros(MODES)  # float64, or a busy key's slow modes would drift
+def _fill_checkpoints(
+    offsets: Array, subkey: Array, time: Array, table: Array, rates: Array, checkpoints: Array
+) -> None:
+    carry = np.zeros(len(rates))  # float64, or a busy key's slow modes would drift
     for group in range(len(offsets) - 1):
         low = offsets[group]
         for event in range(low, offsets[group + 1]):
@@ -121,13 +158,13 @@ def _fill_checkpoints(offsets: Array, subkey: Array, time: Array, checkpoints: A
             if event % STRIDE != STRIDE - 1:
                 continue
             row, now = event // STRIDE, time[event]
-            block = _state(time, checkpoints, max(low, event + 1 - STRIDE), event, now)
-            store(checkpoints, row, 0, block + wave(TABLE, now))
-            for mode in range(MODES):
+            block = _state(time, table, checkpoints, max(low, event + 1 - STRIDE), event, now)
+            store(checkpoints, row, 0, block + wave(table, now))
+            for mode, rate in enumerate(rates):
                 if event - STRIDE < low:
                     carry[mode] = 0
                 else:
-                    carry[mode] *= math.exp((time[event - STRIDE] - now) * RATE[mode])
+                    carry[mode] *= math.exp((time[event - STRIDE] - now) * rate)
                 carry[mode] += checkpoints[row, mode]
                 checkpoints[row, mode] = carry[mode]
 
@@ -143,23 +180,30 @@ def _narrow(subkeys: Array, wanted: Array, low: Array, high: Array) -> None:
 
 
 @kernel
-def _add(
-    time: Array,
-    checkpoints: Array,
-    low: Array,
-    high: Array,
-    now: Array,
-    sums: Array,
-    first: Array,
-    last: Array,
+def _note_ends(
+    time: Array, low: Array, high: Array, floor: int, events: Array, oldest: Array, last: Array
 ) -> None:
-    for query in range(len(low)):  # apart from the sums, so that the cache misses overlap
-        if high[query] > low[query]:
-            first[query] = min(first[query], time[low[query]])
-            last[query] = max(last[query], time[high[query] - 1])
+    """A pass of its own, so that its cache misses overlap."""
+    for query in range(len(low)):
+        start, end = low[query], high[query]
+        if start < end and time[start] < floor:
+            start = bisect(time, floor, start, end)
+        if start < end:
+            events[query] += end - start
+            last[query] = max(last[query], time[end - 1])
+        for event in range(start, min(end, start + oldest.shape[1])):
+            later = time[event]
+            for place in range(oldest.shape[1]):  # an insertion, in order
+                known = oldest[query, place]
+                oldest[query, place], later = min(known, later), max(known, later)
+
+
+@kernel
+def _add(
+    time: Array, table: Array, checkpoints: Array, low: Array, high: Array, now: Array, sums: Array
+) -> None:
     for query in range(len(low)):
         prefetch(checkpoints, high[min(query + _AHEAD, len(low) - 1)] // STRIDE - 1, 0)
         if high[query] > low[query]:
-            accumulate(
-                sums, query, 0, _state(time, checkpoints, low[query], high[query], now[query])
-            )
+            state = _state(time, table, checkpoints, low[query], high[query], now[query])
+            accumulate(sums, query, 0, state)

@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from deeptimestream.features.vocabulary import Bags, FieldVocabulary, Vocabulary
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.storage.arrays import Array, Growing, changes, stable_order
+from deeptimestream.storage.arrays import Array, Growing, changes, digest, stable_order
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.storage.disk import store_for
 
 UNKNOWN = -1  # the code of a user, item or category that was never met
 ITEM_TABLES = ("item_id", "item_attributes")
+OWNER_TABLES = {"user": "profile", "item": "item_attributes", "context": "context"}
 Names: TypeAlias = Sequence[str] | pa.Array
 Vocabularies = Mapping[str, Vocabulary]  # by embedding table; a table with no fields is left out
 
@@ -150,6 +151,7 @@ class Entities:
 
     def __init__(self, log: EventLog, vocabularies: Vocabularies) -> None:
         self.users, self.items = Ids(log.user_ids), Ids(log.item_ids)
+        self.vocabularies = vocabularies
         tables = {
             "item_id": pa.table({"id": log.item_ids}),
             "item_attributes": log.item_attributes,
@@ -169,6 +171,25 @@ class Entities:
 
     def category(self, item: Array) -> Array:
         return self._category.values[item + 1]
+
+    def key_codes(self, key: str, user: Array, item: Array, context: Array | None) -> Array:
+        """For each row, the code that a counter's key has there, or `UNKNOWN`."""
+        owner, _, name = key.partition(":")
+        entity = user if owner == "user" else item
+        if not name:
+            return self.category(item) if key == "category" else entity
+        vocabulary = self.vocabularies[table := OWNER_TABLES[owner]]
+        codes = context if owner == "context" else vocabulary.codes(self.bags[table].take(entity))
+        assert codes is not None
+        return codes[:, vocabulary.place_of(name)]
+
+    def index_name(self, key: str) -> str:
+        """Under which a counter by this key is saved. A field's codes depend on its vocabulary."""
+        owner, _, name = key.partition(":")
+        if not name:
+            return key
+        vocabulary = self.vocabularies[OWNER_TABLES[owner]]
+        return f"{key} {digest(vocabulary.fields[vocabulary.place_of(name)].values)}"
 
     def item_names(self, item: Array) -> list[str]:
         return self.items.names(item)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from deeptimestream.log.schema import Kind
-from deeptimestream.storage.arrays import Array, offsets_of, ranges, stable_order
+from deeptimestream.storage.arrays import Array, changes, offsets_of, ranges, stable_order
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.storage.columns import ColumnStore
 
@@ -146,8 +146,34 @@ class Vocabulary:
         """`encode` for a table as long as a log."""
         return Bags.of_blocks((self.encode(table[b]) for b in store.blocks(len(table))), store)
 
+    def by_field(self, bags: Bags) -> Bags:
+        """A bag for each field of each bag, weighted as if that field were the only one."""
+        if len(self.fields) == 1:
+            return bags
+        firsts = np.flatnonzero(changes(self.field_of(bags.rows)))  # every field has a token
+        weights = bags.weights * np.float32(len(self.fields) ** 0.5)
+        return Bags(np.append(firsts, len(bags.rows)), bags.rows, weights)
+
+    def codes(self, bags: Bags) -> Array:
+        """[bags, fields]: the place of each field's first value among its own, or -1."""
+        rows = bags.rows[self.by_field(bags).offsets[:-1]].reshape(-1, len(self.fields))
+        return (rows - self.starts[:-1] - 1).astype(np.int32)
+
+    def field_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def place_of(self, name: str) -> int:
+        return [field.name for field in self.fields].index(name)
+
+    def quantiles(self) -> Array:
+        """[rows, 1]: from -1 to 1 along the rows of each numeric field, and otherwise 0."""
+        levels = np.zeros((len(self), 1), dtype=np.float32)
+        for field, start in zip(self.fields, self.starts, strict=False):
+            if field.kind == "numeric":
+                levels[start + 1 :, 0][: len(field.values)] = np.linspace(-1, 1, len(field.values))
+        return levels
+
     def drop_ids(self, bags: Bags, share: float, random: np.random.Generator) -> None:
         """Make some tokens unknown, in place. That is how the unknown rows get trained."""
         chosen = np.flatnonzero(random.random(len(bags.rows), dtype=np.float32) < share)
-        field = np.searchsorted(self.starts, bags.rows[chosen], side="right") - 1
-        bags.rows[chosen] = self.starts[field]
+        bags.rows[chosen] = self.starts[self.field_of(bags.rows[chosen])]

@@ -1,7 +1,6 @@
 """The event log: what every reader returns, and all that the rest of the product sees."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from deeptimestream.log.period import Period
 from deeptimestream.log.schema import Schema
 from deeptimestream.storage.index import Index
+from deeptimestream.storage.lazy import lazy
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,6 @@ class EventLog:
     def __len__(self) -> int:
         return len(self.time)
 
-    @cached_property
+    @lazy
     def period(self) -> Period:
         return Period.of(self.time)

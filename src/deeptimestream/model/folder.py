@@ -16,11 +16,12 @@ from torch import Tensor
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.record import CURVES, Epoch, TrainingRecord, curves_csv
 from deeptimestream.features.entities import Vocabularies
+from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.vocabulary_file import load_vocabularies, save_vocabularies
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.files import load_log, load_table, save_index, save_log
 from deeptimestream.nn.custom import BUILT_IN, CustomModules
-from deeptimestream.nn.network import Network
+from deeptimestream.nn.network import Network, feature_spec
 from deeptimestream.settings import Settings
 from deeptimestream.storage.folders import (
     ReplacedError,
@@ -51,6 +52,7 @@ class _Manifest(BaseModel):
 
     format: int
     settings: Settings
+    features: FeatureSpec | None = None  # format 1 has none
     span: tuple[int, int]
     own: dict[str, str] = {}  # the names of the user's own classes
     record: TrainingRecord
@@ -110,8 +112,9 @@ def write_parts(parts: Parts, folder: Path) -> None:
     manifest = _Manifest(
         format=FORMAT,
         settings=network.settings,
+        features=network.spec,
         span=network.span,
-        own=network.own.names,
+        own=network.custom.names,
         record=parts.record,
         checksums=checksums(folder),
     )
@@ -123,39 +126,42 @@ def write_parts(parts: Parts, folder: Path) -> None:
         pq.write_table(parts.test_predictions, folder / PREDICTIONS)
 
 
-def read_parts(folder: Path, own: CustomModules = BUILT_IN) -> Parts:
+def read_parts(folder: Path, custom: CustomModules = BUILT_IN) -> Parts:
     while True:
         with suppress(ReplacedError):
-            return _read_version(folder, own)
+            return _read_version(folder, custom)
 
 
-def _read_version(folder: Path, own: CustomModules) -> Parts:
+def _read_version(folder: Path, custom: CustomModules) -> Parts:
     if not is_marked(folder, MARKER):
         raise InputError(
             f"{folder} is not a model folder: it has no {MARKER}. `dts train` makes one."
         )
     with reading(folder, MARKER, FORMAT, "model folder", "train anew") as stored:
         try:
-            parts = _read_parts(folder, _Manifest.model_validate(stored), own)
+            parts = _read_parts(folder, _Manifest.model_validate(stored), custom)
         except SafetensorError as error:
             raise ValueError(error) from None
         record = _with_version(parts.record, folder, version_of(folder, MARKER))
         return parts._replace(record=record)
 
 
-def _read_parts(folder: Path, manifest: _Manifest, own: CustomModules) -> Parts:
-    _check_custom(folder, manifest.own, own)
+def _read_parts(folder: Path, manifest: _Manifest, custom: CustomModules) -> Parts:
+    _check_custom(folder, manifest.own, custom)
     verify(folder, manifest.checksums)
     log = load_log(folder / "log", manifest.checksums)
     vocabularies = load_vocabularies(folder / "vocabularies.parquet")
-    network = Network(manifest.settings, log.schema, vocabularies, manifest.span, own)
+    spec = manifest.features or feature_spec(
+        manifest.settings, vocabularies, log.schema.labelled, format_1=True
+    )
+    network = Network(manifest.settings, spec, vocabularies, manifest.span, custom)
     try:
         network.load_state_dict(load_file(folder / "weights.safetensors"))
     except RuntimeError as error:
-        if not own.names:
+        if not custom.names:
             raise
         raise InputError(
-            f"The weights in {folder} do not fit {' and '.join(own.names.values())}. Pass "
+            f"The weights in {folder} do not fit {' and '.join(custom.names.values())}. Pass "
             f"{' and '.join(manifest.own.values())} as at training. {' '.join(str(error).split())}"
         ) from None
     file = folder / PREDICTIONS

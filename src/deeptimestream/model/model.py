@@ -4,7 +4,6 @@ import html
 import warnings
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +34,7 @@ from deeptimestream.sampling.dataset import Dataset, too_few
 from deeptimestream.sampling.splits import TEST
 from deeptimestream.scoring.scores import best_first, score_candidates, score_items, score_rows
 from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
@@ -60,7 +60,7 @@ class Model:
     ) -> None:
         self.network, self.vocabularies, self.log = network, vocabularies, log
         self.record, self._predictions = record, predictions
-        self.settings, self.schema = network.settings, log.schema
+        self.settings, self.spec, self.schema = network.settings, network.spec, log.schema
         if trained_on is not None and self.settings.protocol != "paper":
             self.dataset = trained_on  # its index serves for scoring too
 
@@ -69,21 +69,21 @@ class Model:
         """`valid`, `test` and `train`, as in metrics.json."""
         return self.record.metrics
 
-    @cached_property
+    @lazy
     def test_predictions(self) -> pa.Table | None:
         """As in test_predictions.parquet, which is read only now: it may be long."""
         stored = self._predictions
         return read_predictions(stored) if isinstance(stored, pa.Buffer) else stored
 
-    @cached_property
+    @lazy
     def dataset(self) -> Dataset:
         """The log as a live system sees it: whatever the protocol, no tied event is history."""
         strict = self.settings.model_copy(update={"protocol": "default", "split": "time"})
         return Dataset(self.log, strict, self.vocabularies)
 
-    @cached_property
+    @lazy
     def feature_store(self) -> FeatureStore:
-        return self.dataset.feature_store(self.settings)
+        return self.dataset.feature_store(self.spec)
 
     @property
     def newest_event(self) -> int:
@@ -228,7 +228,7 @@ class Model:
             rows, label = dataset.samples(chosen, TEST, store=dataset.store)
         if few := too_few(label):
             raise InputError(f"The events that the model has not learned have {few}. Give more.")
-        scores = score_rows(self.network, dataset.feature_store(self.settings), rows)
+        scores = score_rows(self.network, dataset.feature_store(self.spec), rows)
         return summarise(rows.user, label, scores, dataset.clicks_among(unseen))
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -1,5 +1,6 @@
 """Parts of a network that the user writes, and the adapter that feeds a base padded tensors."""
 
+import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch.nn.functional import pad
 
 from deeptimestream.errors import InputError
 from deeptimestream.nn.inputs import Inputs, Output, Sizes
+from deeptimestream.nn.stream.stream import check_takes_f
 
 MakeBase = Callable[[Sizes], nn.Module]
 MakeField = Callable[[int], nn.Module]  # from the state's size to f(z, t)
@@ -34,29 +36,31 @@ class CustomModules(NamedTuple):
         if base == "own" and self.base is None:
             raise InputError("A base of one's own is given in Python: dts.train(log, base=MyBase).")
         if self.f is not None:
-            check_takes_field(dynamics)
+            check_takes_f(dynamics)
 
 
 BUILT_IN = CustomModules()
 
 
-def check_takes_field(dynamics: str) -> None:
-    if dynamics not in ("neural", "fixed-step"):
-        raise InputError(f"The {dynamics} dynamics has no `f` to replace. Add dynamics='neural'.")
-
-
 class PaddedBase(nn.Module):
-    """Calls `module(history, mask, target, side)` with a row for each candidate."""
+    """Calls `module(history, mask, target, side)` with a row for each candidate.
+
+    A module whose `forward` also names `age` or `dense` is given those too.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self._extras = inspect.signature(module.forward).parameters.keys() & {"age", "dense"}
 
     def forward(self, inputs: Inputs) -> Output:
         history, mask = inputs.windows.by_candidate.padded(inputs.history)
         # One spare slot, so that the module never meets an axis of length zero.
         history, mask = pad(history, (0, 0, 0, 1)), pad(mask, (0, 1))
-        logits, rows = self.module(history, mask, inputs.target, inputs.side), mask.shape[0]
+        extras, rows = {"dense": inputs.dense} if "dense" in self._extras else {}, mask.shape[0]
+        if "age" in self._extras:
+            extras["age"] = pad(inputs.history_age().index_select(0, inputs.windows.query), (0, 1))
+        logits = self.module(history, mask, inputs.target, inputs.side, **extras)
         if not isinstance(logits, Tensor) or logits.shape[1:] not in ((), (1,)) or not logits.dim():
             given = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise InputError(

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from deeptimestream.errors import InputError
-from deeptimestream.storage.arrays import Array
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -19,11 +18,10 @@ def find_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def to_tensor(device: torch.device, array: Array) -> Tensor:
-    """The host does not wait for a GPU to take the copy."""
-    tensor = torch.from_numpy(array)
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU. The host does not wait for a GPU to take the copy."""
     if device.type == "cpu":
         return tensor
     pinned = torch.empty_like(tensor, pin_memory=True)
-    pinned.numpy()[...] = array  # PyTorch's own copy would wake all its threads
+    pinned.numpy()[...] = tensor.numpy()  # PyTorch's own copy would wake all its threads
     return pinned.to(device, non_blocking=True)

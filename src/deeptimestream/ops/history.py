@@ -1,26 +1,11 @@
 """Histories without padding: windows on one table of events."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-Value = TypeVar("Value")
-
-
-class _cached(Generic[Value]):
-    """`functools.cached_property` without the lock of Python 3.11, which a fork can leave held."""
-
-    def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self.compute = compute
-
-    def __get__(self, instance: Any, owner: type) -> Value:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value = vars(instance)[self.compute.__name__] = self.compute(instance)
-        return value
+from deeptimestream.storage.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -43,26 +28,26 @@ class JaggedHistory:
         longest = int(length.max()) if len(length) else 0
         return cls(start, length, query, longest, int(length.sum()), int(length[query].sum()))
 
-    @_cached
+    @lazy
     def offset(self) -> Tensor:
         """Where each window's pairs begin."""
         return self.length.cumsum(0) - self.length
 
-    @_cached
+    @lazy
     def pairs(self) -> tuple[Tensor, Tensor]:
         """The window and the event of each pair, window by window and oldest first."""
         window = torch.repeat_interleave(self.length, output_size=self.query_pairs)
         place = torch.arange(self.query_pairs, device=window.device)
         return window, place + (self.start - self.offset)[window]
 
-    @_cached
+    @lazy
     def by_candidate(self) -> "JaggedHistory":
         """The same windows, repeated so that each candidate has its own."""
         start, length = (column.index_select(0, self.query) for column in (self.start, self.length))
         query, pairs = torch.arange(start.shape[0], device=start.device), self.candidate_pairs
         return type(self)(start, length, query, self.longest, pairs, pairs)
 
-    @_cached
+    @lazy
     def packed(self) -> "JaggedHistory":
         """The same windows, on a table that has a row for each pair."""
         return replace(self, start=self.offset)
@@ -88,7 +73,7 @@ class JaggedHistory:
 class EqualWindows(JaggedHistory):
     """Windows of one length, so that no shape depends on a tensor's values."""
 
-    @_cached
+    @lazy
     def pairs(self) -> tuple[Tensor, Tensor]:
         event = self.start[:, None] + torch.arange(self.longest, device=self.start.device)
         window = torch.arange(event.shape[0], device=event.device)[:, None].expand_as(event)

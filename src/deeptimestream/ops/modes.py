@@ -7,6 +7,7 @@ import numpy as np
 from deeptimestream.errors import InputError
 from deeptimestream.ops.cpu.simd import LANES
 from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, WEEK, YEAR
 
 
@@ -40,12 +41,12 @@ class Modes:
     def count(self) -> int:
         return self.decays + 2 * len(self.periods)
 
-    @property
+    @lazy
     def rates(self) -> Array:
         """1/τ for each mode, in float64."""
         return 1 / np.array([*self.time_scales, *[self.rhythm_memory] * 2 * len(self.periods)])
 
-    @property
+    @lazy
     def table(self) -> Array:
         """[3, modes] in float32, for `decay` and `wave`: -1/τ, turns a week, and phase in turns."""
         turns = [0] * self.decays + [WEEK // period for period in self.periods for _ in range(2)]

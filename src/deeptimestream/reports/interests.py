@@ -10,7 +10,7 @@ from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.features.entities import UNKNOWN
 from deeptimestream.nn.network import Network
 from deeptimestream.reading.parsing.times import zone
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrays import Array
@@ -129,9 +129,7 @@ def _shares(
     if (vocabulary := dataset.vocabularies.get("context")) is not None:
         context = vocabulary.encode(vocabulary.missing(len(item)))
     rows = Candidates(np.full(len(item), user), item, time, context)
-    scores = score_rows(network, dataset.feature_store(network.settings), rows).reshape(
-        len(times), -1
-    )
+    scores = score_rows(network, dataset.feature_store(network.spec), rows).reshape(len(times), -1)
 
     exists = dataset.first_seen[items] < times[:, None]
     in_topic = np.repeat(np.eye(len(members)), list(map(len, members)), axis=0)

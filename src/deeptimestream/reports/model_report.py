@@ -12,8 +12,8 @@ from deeptimestream.nn.network import Network
 from deeptimestream.reports import page
 from deeptimestream.reports.interests import trace_interests
 from deeptimestream.reports.page import Section
-from deeptimestream.sampling.batches import Candidates
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Candidates, Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.units import format_time
@@ -70,9 +70,7 @@ def _frozen(name: str, network: Network, dataset: Dataset, record: TrainingRecor
     events = np.flatnonzero((dataset.time >= since) & dataset.is_sample)
     chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
     live, frozen = (
-        summarise(
-            rows.user, label, score_rows(network, dataset.feature_store(network.settings), rows)
-        )
+        summarise(rows.user, label, score_rows(network, dataset.feature_store(network.spec), rows))
         for rows, label in FrozenTest.of(dataset, chosen, since)
     )
     note = ""

@@ -14,7 +14,8 @@ from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, Text
 from deeptimestream.reading import describe
 from deeptimestream.reports import figures
 from deeptimestream.reports.interests import Interests
-from deeptimestream.sampling.dataset import Dataset, Samples
+from deeptimestream.sampling.candidates import Samples
+from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 

@@ -1,78 +1,92 @@
-"""From rows to what the network takes. Histories that overlap are stored, and embedded, once."""
+"""From candidates to a batch of tensors. Histories that overlap are stored, and embedded, once."""
 
 from typing import NamedTuple
 
 import numpy as np
+from torch import from_numpy
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import ITEM_TABLES
 from deeptimestream.features.store import Counts, FeatureStore, Queries
 from deeptimestream.features.vocabulary import Bags
+from deeptimestream.nn.batch import Batch, Timing, TokenBags
+from deeptimestream.ops.history import JaggedHistory
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.storage.arrays import Array, changes, offsets_of, ranges
 
 _NO_ITEMS = np.empty(0, dtype=np.int32)
 
 
-class Candidates(NamedTuple):
-    """Candidates to score. Neighbours with the same user and time share their work."""
+class Features(NamedTuple):
+    """A `Batch` as it is read, in arrays that training may still change."""
 
-    user: Array
-    item: Array
-    time: Array
-    context: Bags | None = None
-    as_of: Array | None = None  # see `Queries`
-    tie: Array | None = None
-
-    def take(self, index: Array) -> "Candidates":
-        return Candidates(*(None if column is None else column.take(index) for column in self))  # type: ignore[arg-type]
-
-
-class Batch(NamedTuple):
-    """Runs of consecutive clicks, moments whose histories are windows on them, and candidates."""
-
-    bags: dict[str, Bags]  # by table; items are the events, then the candidates, then the noise
+    bags: dict[str, Bags]  # one for each item, run or candidate, with all its fields
     event_time: Array  # [events]
     event_run: Array  # [events]
-    time: Array  # [moments]
-    run: Array  # [moments]
-    start: Array  # [moments]
-    length: Array  # [moments]
-    moment: Array  # [candidates], ascending
+    time: Array  # [queries]
+    run: Array  # [queries]
+    start: Array  # [queries]
+    length: Array  # [queries]
+    query: Array  # [candidates], ascending
     counts: Counts | None
 
 
-def assemble(feature_store: FeatureStore, rows: Candidates, noise: Array = _NO_ITEMS) -> Batch:
-    """`noise` holds items to embed as negatives for the auxiliary losses."""
-    as_of = rows.time if rows.as_of is None else rows.as_of
-    ties = [] if rows.tie is None else [rows.tie]
-    is_first = changes(rows.user, rows.time, as_of, *ties)
-    first, moment = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    moments = Queries(*(column[first] for column in (rows.user, rows.time, as_of, *ties)))
-    clicks, low, high = feature_store.histories(moments)
+def assemble(store: FeatureStore, candidates: Candidates) -> Batch:
+    return as_batch(store, read_features(store, candidates))
 
-    opens_run = changes(moments.user)
+
+def read_features(
+    store: FeatureStore, candidates: Candidates, sampled_negatives: Array = _NO_ITEMS
+) -> Features:
+    """`sampled_negatives` are items to embed for the auxiliary losses."""
+    user, item, time, context, as_of, tie = candidates
+    keys = [user, time, time if as_of is None else as_of, *([] if tie is None else [tie])]
+    is_first = changes(*keys)
+    first, query = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    queries = Queries(*(column[first] for column in keys))
+    clicks, low, high = store.histories(queries)
+
+    opens_run = changes(queries.user) | store.spec.separate_histories
     opens_run[1:] |= (low[1:] > high[:-1]) | (low[1:] < low[:-1]) | (high[1:] < high[:-1])
-    if (
-        feature_store.settings.dynamics == "fixed-step"
-    ):  # an event's state depends on its place in a window
-        opens_run[:] = True
     opener, run = np.flatnonzero(opens_run), np.cumsum(opens_run) - 1
     run_low = low[opener]
     run_length = high[np.append(opener, len(run))[1:] - 1] - run_low
     events = ranges(run_low, run_length)
     start, length = low + (offsets_of(run_length)[:-1] - run_low)[run], high - low
 
-    entities = feature_store.entities
-    items = np.concatenate([clicks.item[events], rows.item, noise])
+    entities = store.entities
+    items = np.concatenate([clicks.item[events], item, sampled_negatives])
     bags = {name: entities.bags[name].take(items) for name in ITEM_TABLES if name in entities.bags}
     if "profile" in entities.bags:
-        bags["profile"] = entities.bags["profile"].take(moments.user[opener])
-    if rows.context is not None:
-        bags["context"] = rows.context
+        bags["profile"] = entities.bags["profile"].take(queries.user[opener])
+    if context is not None:
+        bags["context"] = context
 
     event_time, counts = clicks.time[events], None
-    if feature_store.settings.dynamics == "jump":
+    if store.spec.counters:
         last_click = np.append(event_time, -NEVER)[np.where(length > 0, start + length - 1, -1)]
-        counts = feature_store.counts(moments, rows.item, moment, last_click)
+        codes = None
+        if context is not None and store.spec.keys_of("context"):
+            codes = entities.vocabularies["context"].codes(context)
+        counts = store.counts(queries, query, item, codes, last_click)
     event_run = np.repeat(np.arange(len(opener)), run_length)
-    return Batch(bags, event_time, event_run, moments.time, run, start, length, moment, counts)
+    return Features(bags, event_time, event_run, queries.time, run, start, length, query, counts)
+
+
+def as_batch(store: FeatureStore, features: Features, clicked: Array | None = None) -> Batch:
+    """Tensors on the CPU, which share the arrays' memory."""
+    bags, event_time, event_run, time, run, start, length, query, counts = features
+    sizes = int(length.max(initial=0)), int(length.sum()), int(length[query].sum())
+    timing = [time] if counts is None else [counts.now, counts.query, counts.candidate]
+    return Batch(
+        token_bags(store, bags),
+        JaggedHistory(from_numpy(start), from_numpy(length), from_numpy(query), *sizes),
+        Timing(*map(from_numpy, [event_time, event_run, time, run, *timing])),
+        None if clicked is None else from_numpy(clicked),
+    )
+
+
+def token_bags(store: FeatureStore, bags: dict[str, Bags]) -> dict[str, TokenBags]:
+    if store.spec.separate_fields:
+        bags = {name: store.entities.vocabularies[name].by_field(b) for name, b in bags.items()}
+    return {name: TokenBags(*map(from_numpy, each)) for name, each in bags.items()}

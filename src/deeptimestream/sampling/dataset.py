@@ -1,33 +1,28 @@
 """A log made ready for one protocol: sorted, split, indexed, and able to give out samples."""
 
-from functools import cached_property
-from typing import NamedTuple
-
 import numpy as np
+import pyarrow as pa
 
 from deeptimestream.errors import InputError
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import Entities, Vocabularies, fit_vocabularies
+from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.features.timelines import Segment
+from deeptimestream.features.timelines import EventColumns, Segment
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.ops.cpu.simd import kernel
-from deeptimestream.sampling.batches import Candidates
+from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.negatives import NONE_LEFT, Negatives
 from deeptimestream.sampling.splits import PART_NAMES, TRAIN, split_by_last, split_by_time
 from deeptimestream.settings import Settings
-from deeptimestream.storage.arrays import Array, frozen
+from deeptimestream.storage.arrays import Array, digest, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
 from deeptimestream.storage.disk import store_for
+from deeptimestream.storage.lazy import lazy
 
 _EVALUATION_SEED = 2020  # fixed: every model meets the same test negatives
 FEWEST_CLICKS = 5  # and non-clicks, that a figure is given for
-
-
-class Samples(NamedTuple):
-    rows: Candidates
-    label: Array
 
 
 class Dataset:
@@ -50,9 +45,9 @@ class Dataset:
         self.tie = _tie_breakers(self.user, self.time, store) if paper else None
         self.vocabularies = vocabularies or fit_vocabularies(log, self._training_mask())
         self.entities = entities = Entities(log, self.vocabularies)
-        columns = self.user, self.item, self.time, self.label
+        events = EventColumns(self.user, self.item, self.time)
         grouped = store.under(f"grouped by {entities.grouping!r}")
-        self.segment = Segment.of_sorted(*columns, entities.category, self.tie, grouped)
+        self.segment = Segment.of_sorted(events, self.label, entities, self.tie, grouped)
         (self.first_seen,) = store.indexed(
             "first seen", self._first_times
         )  # of each item, strays aside
@@ -81,7 +76,7 @@ class Dataset:
             training[self.order[block]] = self.part[block] == TRAIN
         return training
 
-    @cached_property
+    @lazy
     def part(self) -> Array:
         store = self.store
         if self.settings.has_test_period:
@@ -89,20 +84,20 @@ class Dataset:
         time = self.time if self.tie is None else store.map(np.add, self.time, self.tie)
         return split_by_last(self.user, time, self.log.user_ids, store)
 
-    @cached_property
+    @lazy
     def context(self) -> Bags | None:
         """A bag for each event, in the log's order."""
         if "context" not in self.vocabularies:
             return None
         return self.vocabularies["context"].encode_all(self.log.context, self.store)
 
-    @cached_property
+    @lazy
     def negatives(self) -> Negatives | None:
         if self.label is not None:
             return None
         return Negatives(self.segment.clicks, self.first_seen, self.part, self.settings, self.store)
 
-    @cached_property
+    @lazy
     def is_sample(self) -> Array:
         """Every impression is a sample; a click is one if it has a history."""
         if self.label is not None:
@@ -118,8 +113,30 @@ class Dataset:
 
         return self.store.map(is_sample, self.user, self.item, user_time)
 
-    def feature_store(self, settings: Settings) -> FeatureStore:
-        return FeatureStore([self.segment], [self.segment], self.entities, settings)
+    def feature_store(self, spec: FeatureSpec) -> FeatureStore:
+        segment, store = self.segment, self.store
+        if spec.keys_of("context") and self.context is not None and segment.events.context is None:
+            bags = (self.context.take(self.order[block]) for block in store.blocks(len(self.order)))
+            (codes,) = store.join([self.vocabularies["context"].codes(each)] for each in bags)
+            segment.add_context(codes, self.label, store)
+        return FeatureStore([segment], [segment], self.entities, spec, self.log.period.floor)
+
+    def fingerprint(self, *more: Array | pa.Array) -> str:
+        """Of all that a model can see, and of `more`. The files' names and formats do not enter."""
+        items, users = np.arange(len(self.log.item_ids)), np.arange(len(self.log.user_ids))
+        columns = [
+            self.user,
+            self.item,
+            self.time,
+            self.label,
+            *more,
+            self.entities.category(items),
+        ]
+        if self.context is not None:
+            columns += [self.order, *self.context]
+        for name, bags in self.entities.bags.items():
+            columns += bags.take(users if name == "profile" else items)
+        return digest(*(column for column in columns if column is not None))
 
     def events(self, part: int) -> Array:
         """The events of a part that are samples."""

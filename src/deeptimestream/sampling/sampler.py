@@ -3,10 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import Queries
-from deeptimestream.sampling.batches import Batch, Candidates, assemble
+from deeptimestream.nn.batch import Batch
+from deeptimestream.nn.network import needs_of
+from deeptimestream.ops.devices import to_device
+from deeptimestream.sampling.batches import Features, as_batch, read_features
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, changes, ranges
@@ -24,30 +31,42 @@ WINDOW = 1 << 22  # events of the log, in blocks from all over it
 BLOCKS_A_WINDOW = 128  # at the least
 LONGEST_BLOCK = 1 << 12  # runs
 
-SAMPLED_NEGATIVES = 256  # negatives of the auxiliary losses, shared by a batch
+SAMPLED_NEGATIVES = 256  # for the auxiliary losses, shared by a batch
 POPULAR = 1 << 21  # events that they are drawn from: a large log is not read at random for them
 HISTORY_DROPOUT = 0.02  # runs shown with no past, which is how an empty history gets trained
 STALE = 0.1  # runs shown with a feed that stopped some time before
 SHORTEST_STALENESS = 10 * MINUTE
 LONGEST_SILENCE = 64  # weeks
+RARE, UNSEEN = 0.2, 0.15  # of the least clicked share of candidates, this share is shown as unseen
+
+_RECENCY_LEVELS = 33  # quantiles of time, between which weights are interpolated
+_TIMES_SAMPLED, _HISTORIES_SAMPLED = 100_000, 4096  # events, to estimate quantiles and lengths
+_STATISTICS_SAMPLES = 16_384
 
 
 class Step(NamedTuple):
     batch: Batch
-    label: Array
-    weight: Array  # of each sample in the loss
-    clicked: Array
+    label: Tensor  # [candidates]
+    weight: Tensor  # [candidates], in the loss
+
+    def to(self, device: torch.device) -> "Step":
+        return Step(self.batch.to(device), *(to_device(each, device) for each in self[1:]))
 
 
 class BatchSampler:
     def __init__(
-        self, dataset: Dataset, settings: Settings, events: Array, device: str = "cpu"
+        self,
+        dataset: Dataset,
+        settings: Settings,
+        spec: FeatureSpec,
+        events: Array,
+        device: str = "cpu",
     ) -> None:
-        self.dataset, self.settings, self.events = dataset, settings, events
+        self.dataset, self.settings, self.spec, self.events = dataset, settings, spec, events
         store = dataset.store
         blocks = [events[block] for block in store.blocks(len(events))]
         self._part = max(int(dataset.part[block].max()) for block in blocks)
-        self.feature_store = dataset.feature_store(settings)
+        self.feature_store = dataset.feature_store(spec)
         per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
         self.samples = len(events) * per_event
         self.batch_size = size = settings.batch_size or self._default_batch_size(device)
@@ -66,15 +85,14 @@ class BatchSampler:
         self._catalogue = np.flatnonzero(dataset.first_seen <= self.span[1])
         self._popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
         # The future is most like the recent past, so under a split by time newer rows weigh more.
-        levels = np.linspace(0, 1, 33)
+        levels = np.linspace(0, 1, _RECENCY_LEVELS)
         weights = np.exp(settings.recency * settings.has_test_period * levels)
-        ages = np.quantile(dataset.time[events[:: max(len(events) // 100_000, 1)]], levels)
+        ages = np.quantile(dataset.time[events[:: max(len(events) // _TIMES_SAMPLED, 1)]], levels)
         self._weight_by_time = ages, weights / weights.mean()
 
     def _default_batch_size(self, device: str) -> int:
-        some = self.events[:: max(len(self.events) // 4096, 1)]
-        states = 4 if self.settings.base == "dien" else 1
-        pairs = (1 + self._history_lengths(some).mean()) * states
+        some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]
+        pairs = (1 + self._history_lengths(some).mean()) * needs_of(self.settings).memory
         most = min(MOST_SAMPLES[device], int(MOST_PAIRS[device] / pairs))
         return max(min(self.samples // STEPS_AN_EPOCH, most), LEAST_BATCH)
 
@@ -119,29 +137,52 @@ class BatchSampler:
         events = self.events[ranges(self._starts[runs], self._lengths[runs])]
         seed = int(random.integers(2**62))
         rows, label = dataset.samples(events, self._part, settings.train_negatives, seed)
-        noise = random.choice(self._catalogue, SAMPLED_NEGATIVES)
-        noise[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half go by popularity
-        batch = assemble(self.feature_store, self._augment(rows, random), noise)
-        for name, bags in batch.bags.items():
+        negatives = random.choice(self._catalogue, SAMPLED_NEGATIVES)
+        negatives[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half by popularity
+        features = read_features(self.feature_store, self._augment(rows, random), negatives)
+        for name, bags in features.bags.items():
             dataset.vocabularies[name].drop_ids(bags, settings.id_dropout, random)
         weight = np.interp(rows.time, *self._weight_by_time).astype(np.float32)
-        return Step(batch, label.astype(np.float32), weight, np.flatnonzero(label))
+        if dataset.label is None:
+            self._teach_unseen_items(features, weight, random)
+        batch = as_batch(self.feature_store, features, np.flatnonzero(label))
+        return Step(batch, torch.from_numpy(label.astype(np.float32)), torch.from_numpy(weight))
+
+    def _teach_unseen_items(
+        self, features: Features, weight: Array, random: np.random.Generator
+    ) -> None:
+        """Make an item with no events look like one with few, whether it is the click or not.
+
+        Otherwise only a stale feed shows such items, which are then mostly the clicks.
+        """
+        columns = {c: at for c, at in self.spec.candidate_columns() if "item" in c.keys}
+        by_item = next((counter for counter in columns if counter.keys == ("item",)), None)
+        if by_item is None or features.counts is None or not len(weight):
+            return
+        counts = features.counts.candidate
+        weight *= counts[:, columns[by_item]][:, -1]  # whether the item has any event
+        clicks = counts[:, columns[by_item]][:, np.argmax(by_item.modes.time_scales)]
+        rare = np.flatnonzero(clicks <= np.partition(clicks, n := int(RARE * len(clicks)))[n])
+        hidden = rare[random.random(len(rare)) < UNSEEN]
+        features.bags["item_id"].rows[len(features.event_time) + hidden] = 0
+        for at in columns.values():
+            counts[hidden, at] = 0
 
     def sample(self) -> Step:
         """A few steps' worth from all over the log, to take statistics from."""
         runs = len(self._starts)
-        return self.step(np.arange(0, runs, max(self.samples // 16_384, 1)), 0)
+        return self.step(np.arange(0, runs, max(self.samples // _STATISTICS_SAMPLES, 1)), 0)
 
     def _augment(self, rows: Candidates, random: np.random.Generator) -> Candidates:
         """Show the model what production will: strangers, and feeds that have stopped."""
         run = np.cumsum(changes(rows.user)) - 1
-        fate, staleness, weeks = random.random((3, run.max(initial=0) + 1))
-        rows = rows._replace(user=np.where(fate[run] < HISTORY_DROPOUT, UNKNOWN, rows.user))
-        if self.settings.dynamics != "jump":
+        draw, staleness, weeks = random.random((3, run.max(initial=0) + 1))
+        rows = rows._replace(user=np.where(draw[run] < HISTORY_DROPOUT, UNKNOWN, rows.user))
+        if not self.spec.counters:
             return rows
         longest = max((self.span[1] - self.span[0]) / 2, SHORTEST_STALENESS)
         lag = SHORTEST_STALENESS * (longest / SHORTEST_STALENESS) ** staleness
-        lag = np.where(fate > 1 - STALE, lag, 0).astype(np.int64)
+        lag = np.where(draw > 1 - STALE, lag, 0).astype(np.int64)
         # A feed can stop for longer than the log lasts. Whole weeks on, every phase is the same.
         later = np.where(lag > longest / 4, (LONGEST_SILENCE**weeks).astype(np.int64) - 1, 0) * WEEK
         return rows._replace(time=rows.time + later[run], as_of=rows.time - lag[run])

@@ -10,7 +10,8 @@ from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.vocabulary import Bags, Vocabulary
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.nn.network import Network
-from deeptimestream.sampling.batches import Candidates, assemble
+from deeptimestream.sampling.batches import assemble
+from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
@@ -22,9 +23,13 @@ MOST_PAIRS = 1_000_000  # of a row and an event, which bound memory
 @torch.inference_mode()
 def score_rows(network: Network, feature_store: FeatureStore, rows: Candidates) -> Array:
     """Rows are cheapest sorted by user and time, since neighbours then share their history."""
-    size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.settings.max_history)
+    size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.spec.max_history)
     if size <= most:
-        logits = network(assemble(feature_store, rows)).logits if size else torch.empty(0)
+        logits = (
+            network(assemble(feature_store, rows).to(network.device)).logits
+            if size
+            else torch.empty(0)
+        )
     else:
         starts, logits = range(0, size, most), torch.empty(size, device=network.device)
         chunks = (np.arange(low, min(low + most, size)) for low in starts)
@@ -32,7 +37,7 @@ def score_rows(network: Network, feature_store: FeatureStore, rows: Candidates) 
             lambda chunk: assemble(feature_store, rows.take(chunk)), chunks, network.device
         )
         for low, batch in zip(starts, batches, strict=True):
-            logits[low : low + most] = network(batch).logits
+            logits[low : low + most] = network(batch.to(network.device)).logits
     return logits.cpu().double().sigmoid_().numpy()
 
 

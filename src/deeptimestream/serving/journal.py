@@ -35,12 +35,12 @@ _MIGRATIONS = (
         SELECT features FROM events AS first
         WHERE first.event_id = events.event_id AND NOT first.is_upgrade) WHERE is_upgrade;
     DROP INDEX by_id;
-    ALTER TABLE events RENAME COLUMN is_upgrade TO shown;
-    ALTER TABLE events ADD COLUMN clicked INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE events ADD COLUMN other_shown INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE events ADD COLUMN other_clicked INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events RENAME COLUMN is_upgrade TO impressions;
+    ALTER TABLE events ADD COLUMN clicks INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events ADD COLUMN other_impressions INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events ADD COLUMN other_clicks INTEGER NOT NULL DEFAULT 0;
     UPDATE events SET
-        shown = NOT shown, clicked = label, user = canonical(user), item = canonical(item),
+        impressions = NOT impressions, clicks = label, user = canonical(user), item = canonical(item),
         event_id = canonical(event_id);
     CREATE INDEX by_id ON events (event_id) WHERE event_id IS NOT NULL;
     CREATE INDEX by_key ON events (time, user, item);
@@ -62,12 +62,12 @@ _RELATED = _SELECT.format("""
         SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))""")
 # Each event as its last entry left it.
 _AS_LOG = """
-    SELECT user, item, time, event_id, label, features FROM events AS own
-    WHERE NOT EXISTS (SELECT 1 FROM events WHERE event_id = own.event_id AND position > own.position)
+    SELECT user, item, time, event_id, label, features FROM events AS entry
+    WHERE NOT EXISTS (SELECT 1 FROM events WHERE event_id = entry.event_id AND position > entry.position)
     AND NOT (event_id IS NULL AND EXISTS (
-        SELECT 1 FROM events WHERE (time, user, item) = (own.time, own.user, own.item)
-        AND position > own.position AND event_id IS NULL AND NOT shown))
-    ORDER BY ifnull((SELECT min(position) FROM events WHERE event_id = own.event_id), position)"""
+        SELECT 1 FROM events WHERE (time, user, item) = (entry.time, entry.user, entry.item)
+        AND position > entry.position AND event_id IS NULL AND NOT impressions))
+    ORDER BY ifnull((SELECT min(position) FROM events WHERE event_id = entry.event_id), position)"""
 _LOG_COLUMNS = {
     "user_id": pa.string(),
     "item_id": pa.string(),
@@ -138,7 +138,7 @@ class Journal:
             kinds = ("clicks alone", "impressions")
             raise InputError(
                 f"{folder} holds {kinds[not schema.labelled]}, but this model was trained on "
-                f"{kinds[schema.labelled]}. Give it a state folder of its own."
+                f"{kinds[schema.labelled]}. Give it a state folder of its entry."
             )
         self.remember("labelled", schema.labelled)
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]

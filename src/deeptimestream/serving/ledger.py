@@ -21,11 +21,11 @@ class Entry(NamedTuple):
     label: int
     event_id: str | None
     features: Features
-    shown: int  # impressions added: 1, 0 or -1
-    clicked: int
+    impressions: int  # added: 1, 0 or -1
+    clicks: int
     # The key's other impressions and clicks, to be set against those in a model's log.
-    other_shown: int = 0
-    other_clicked: int = 0
+    other_impressions: int = 0
+    other_clicks: int = 0
 
     @property
     def key(self) -> Key:

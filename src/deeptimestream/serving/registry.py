@@ -1,7 +1,7 @@
 """The users and items that live events have brought, and what those events said about them."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,9 @@ class _Descriptions:
     def rows(self, changed: Iterable[int]) -> tuple[Array, pa.Table]:
         codes = np.fromiter(changed, np.int32)
         records = [{name: cell for name, (_, cell) in self.claims[code].items()} for code in codes]
-        heard, rows = feature_table(records, self._kinds), pa.array(codes, mask=codes >= self._size)
+        given, rows = feature_table(records, self._kinds), pa.array(codes, mask=codes >= self._size)
         merged = {
-            name: pc.coalesce(column.take(rows), heard[name])
+            name: pc.coalesce(column.take(rows), given[name])
             for name, column in self._logged.items()
         }
         return codes, pa.table(merged)
@@ -98,7 +98,7 @@ class Registry:
         log, kinds = model.log, model.schema.item_attributes
         self._users = _Descriptions("user", log.user_attributes, model.schema.user_attributes)
         self._items = _Descriptions("item", log.item_attributes, kinds)
-        self._period = log.period
+        self._period, self._spec = log.period, model.spec
         self._first_seen = Growing(model.dataset.first_seen)  # the time of each item's first event
         # With these met, no newcomer has an embedding, and none has to be looked for.
         embedded = model.vocabularies["item_id"].fields[0].values
@@ -130,17 +130,14 @@ class Registry:
             self._items.check(item, code, features, pending, False, False)
 
     def register(self, events: Sequence[Entry], time: Array) -> tuple[Array, Array, int]:
-        """The events' users and items, and since when counts by category are out of date."""
+        """The events' users and items, and since when counts are out of date."""
+        known_users = len(self.entities.users)
         user = self.entities.register_users([event.user for event in events])
         item = self._register_items([event.item for event in events])
-        outdated = self._describe(
-            self._users.observe(user, events), self._items.observe(item, events)
-        )
-        if len(
-            earlier := np.flatnonzero(
-                (self._period.floor <= time) & (time < self._first_seen.values[item])
-            )
-        ):
+        changed = self._users.observe(user, events), self._items.observe(item, events)
+        outdated = self._describe(*changed, known_users)
+        is_first = (self._period.floor <= time) & (time < self._first_seen.values[item])
+        if len(earlier := np.flatnonzero(is_first)):
             earlier = earlier[np.argsort(-time[earlier])]  # of repeated indices, the last is kept
             self._first_seen.put(item[earlier], time[earlier])
         return user, item, outdated
@@ -161,6 +158,7 @@ class Registry:
 
     def restore(self, state: Mapping[str, Any], first_seen: Array) -> int:
         """Give everyone the code that they had. Returns as `register` does, for the model's log."""
+        logged_users = len(self.entities.users)
         self.entities.register_users(state["users"])
         self._register_items(state["items"])
         self.entities.categories.add(state["categories"])
@@ -169,7 +167,7 @@ class Registry:
                 int(code): {name: tuple(claim) for name, claim in claims.items()}
                 for code, claims in saved.items()
             }
-        outdated = self._describe(set(self._users.claims), set(self._items.claims))
+        outdated = self._describe(set(self._users.claims), set(self._items.claims), logged_users)
         self._first_seen = Growing(first_seen)
         return outdated
 
@@ -180,13 +178,28 @@ class Registry:
         )
         return codes
 
-    def _describe(self, users: set[int], items: set[int]) -> int:
+    def _describe(self, users: set[int], items: set[int], first_new_user: int) -> int:
+        """Returns the time from which counts are out of date, since a key of theirs has changed."""
+        outdated = NEVER
         if users:
-            self.entities.describe_users(*self._users.rows(users))
-        if not items:
-            return NEVER
-        codes, attributes = self._items.rows(items)
-        before = self.entities.category(codes)
-        self.entities.describe_items(codes, attributes)
-        moved = codes[self.entities.category(codes) != before]
-        return int(self._first_seen.values[moved].min(initial=NEVER))
+            moved = self._moved("user", self.entities.describe_users, *self._users.rows(users))
+            outdated = -NEVER if (moved < first_new_user).any() else NEVER
+        if items:
+            moved = self._moved("item", self.entities.describe_items, *self._items.rows(items))
+            outdated = int(self._first_seen.values[moved].min(initial=outdated))
+        return outdated
+
+    def _moved(
+        self, owner: str, describe: Callable[[Array, pa.Table], None], codes: Array, table: pa.Table
+    ) -> Array:
+        """Those of `codes` for which `describe` changes a key of some counter."""
+
+        def keys() -> Array:
+            found = [
+                self.entities.key_codes(k, codes, codes, None) for k in self._spec.keys_of(owner)
+            ]
+            return np.column_stack([codes, *found])
+
+        before = keys()
+        describe(codes, table)
+        return codes[(keys() != before).any(axis=1)]

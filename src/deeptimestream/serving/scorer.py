@@ -15,8 +15,9 @@ import pyarrow as pa
 from deeptimestream.errors import InputError
 from deeptimestream.features.entities import UNKNOWN
 from deeptimestream.features.store import FeatureStore
+from deeptimestream.features.timelines import EventColumns
 from deeptimestream.model.model import Model, Ranked, Time
-from deeptimestream.reading import live
+from deeptimestream.reading import feature_table, live
 from deeptimestream.reading.live import EventBatch, Features, Record, RecordReader, as_id
 from deeptimestream.scoring.scores import best_first, score_items
 from deeptimestream.serving.journal import Journal
@@ -27,7 +28,7 @@ from deeptimestream.serving.request_entities import (
     RequestEntities,
     code_unknown,
 )
-from deeptimestream.serving.segments import Arrivals, Columns, SegmentStore
+from deeptimestream.serving.segments import SegmentStore
 from deeptimestream.serving.snapshot import Snapshots
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import MINUTE
@@ -55,7 +56,7 @@ class LiveScorer:
         self.model, self._newest, self._newest_as_of = model, model.newest_event, 0
         self.reader = RecordReader(model.schema, model.newest_event)
         self._registry = Registry(model)
-        self._tiers = SegmentStore(model.feature_store, self._registry.entities)
+        self._segments = SegmentStore(model.feature_store, self._registry.entities)
         self._context = lru_cache(1024)(lambda pairs: model.context_bag(dict(pairs)))
         self._adding, self._applied = threading.Lock(), 0
         self._journal = Journal(None if state is None else Path(state), model.schema)
@@ -76,9 +77,9 @@ class LiveScorer:
     @property
     def newest_event(self) -> int:
         """How far the feed has come. A few events that are dated far ahead do not move it."""
-        with self._tiers.lock:
+        with self._segments.lock:
             if self._newest_as_of != self._applied:
-                self._newest = max(self._newest, self._tiers.feed_end())
+                self._newest = max(self._newest, self._segments.feed_end())
                 self._newest_as_of = self._applied
             return self._newest
 
@@ -111,13 +112,15 @@ class LiveScorer:
                     continue
                 pending, added = with_these, [ledger.add(event) for event in events]
                 entries += chain.from_iterable(added)
-                new = sum(len(each) == 1 and each[0].shown for each in added)
-                late = sum(len(each) == 1 and each[0].clicked > each[0].shown for each in added)
+                new = sum(len(each) == 1 and each[0].impressions for each in added)
+                late = sum(
+                    len(each) == 1 and each[0].clicks > each[0].impressions for each in added
+                )
                 outcomes.append(Receipt(new, late, len(events) - new - late, ignored, filtered))
             self._journal.append(entries)
             self._apply(entries)
             if self._snapshots is not None:
-                with self._tiers.lock:
+                with self._segments.lock:
                     self._snapshots.save_if_due(self.stored)
         return outcomes
 
@@ -136,8 +139,8 @@ class LiveScorer:
         of a new user. A `history` stands in for all the user's events. None of these is kept.
         """
         time, (ids, described) = self.reader.time(at), self.reader.candidates(items)
-        feature_store, code, codes = self._view(user, ids, described, history, profile)
-        return self._scores(feature_store, code, codes, time, context)
+        store, code, codes = self._view(user, ids, described, history, profile)
+        return self._scores(store, code, codes, time, context)
 
     def rank(
         self,
@@ -152,14 +155,12 @@ class LiveScorer:
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
         time = self.reader.time(at)
-        with self._tiers.lock:
+        with self._segments.lock:
             items = self._registry.catalogue(time)
-        feature_store, code, _ = self._view(user, [], [], history, profile)
-        scores = self._scores(feature_store, code, items, time, context)
+        store, code, _ = self._view(user, [], [], history, profile)
+        scores = self._scores(store, code, items, time, context)
         best = best_first(scores, top)
-        return list(
-            map(Ranked, feature_store.entities.item_names(items[best]), scores[best].tolist())
-        )
+        return list(map(Ranked, store.entities.item_names(items[best]), scores[best].tolist()))
 
     def events(self) -> pa.Table:
         """All that was taken, as a log in which late clicks have joined their impressions."""
@@ -167,18 +168,18 @@ class LiveScorer:
 
     def settle(self) -> None:
         """Wait for the work that other threads are doing on the counts."""
-        with self._tiers.lock:
-            self._tiers.settle()
+        with self._segments.lock:
+            self._segments.settle()
 
     def close(self) -> None:
         with self._adding:
-            with self._tiers.lock:
+            with self._segments.lock:
                 if self._snapshots is not None:
                     self._snapshots.save(self.stored)
-                self._tiers.settle()
+                self._segments.settle()
             if self._snapshots is not None:
                 self._snapshots.close()
-            self._tiers.close()
+            self._segments.close()
             self._journal.close()
 
     def __enter__(self) -> Self:
@@ -189,7 +190,7 @@ class LiveScorer:
 
     def _scores(
         self,
-        feature_store: FeatureStore,
+        store: FeatureStore,
         user: int,
         items: Array,
         time: int,
@@ -197,7 +198,7 @@ class LiveScorer:
     ) -> Array:
         features = self.reader.features(context, "context", "context")
         bag = self._context(frozenset(features.items()))
-        return score_items(self.model.network, feature_store, user, items, time, bag)
+        return score_items(self.model.network, store, user, items, time, bag)
 
     def _view(
         self,
@@ -208,80 +209,75 @@ class LiveScorer:
         profile: Record | None,
     ) -> tuple[FeatureStore, int, Array]:
         """What one request sees, and the codes of its user and of `ids` there."""
-        user, schema = as_id(user, "user_id"), self.model.schema
-        attributes = self.reader.features(profile, "user", "profile field")
-        entries: list[Entry] = []
-        if history is not None:
-            ledger, events = Ledger((), schema.count_copies), self.reader.history(history, user)
-            ledger.check(events)
-            events.sort(key=lambda event: event.time)  # so that none is withdrawn
-            entries = [entry for event in events for entry in ledger.add(event)]
-            described = described + [(e.item, e.features) for e in entries if e.features]
+        user, attributes = (
+            as_id(user, "user_id"),
+            self.reader.features(profile, "user", "profile field"),
+        )
+        entries = [] if history is None else self._history_entries(history, user)
+        described = described + [(e.item, e.features) for e in entries if e.features]
         every_id = ids + [entry.item for entry in entries]
-        with self._tiers.lock:
-            feature_store = self._tiers.feature_store()
-            code, codes = (
-                feature_store.entities.users.find([user])[0],
-                feature_store.entities.items.find(every_id),
-            )
+        with self._segments.lock:
+            store = self._segments.feature_store()
+            code, codes = store.entities.users.find([user])[0], store.entities.items.find(every_id)
             if described or attributes:
                 self._registry.check_request(user, attributes, described)
         if history is None and not described and not attributes:
-            return feature_store, code, codes
+            return store, code, codes
 
-        codes, guests = code_unknown(every_id, codes)
-        if code == UNKNOWN or guests:
-            code, items = (
-                FIRST_REQUEST_CODE if code == UNKNOWN else code,
-                {name: Features() for name in guests},
-            )
+        codes, unknown = code_unknown(every_id, codes)
+        if code == UNKNOWN or unknown:
+            code = FIRST_REQUEST_CODE if code == UNKNOWN else code
+            items = {name: Features() for name in unknown}
             for name, features in described:
                 items.get(name, {}).update(features)
-            feature_store = replace(
-                feature_store,
-                entities=RequestEntities(feature_store.entities, self.model, attributes, items),
-            )
+            entities = RequestEntities(store.entities, self.model, attributes, items)
+            store = replace(store, entities=entities)
         if history is not None:
-            rows = Columns(
-                np.full(len(entries), code, np.int32), codes[len(ids) :], _times(entries)
-            )
-            arrivals = self._arrivals(
-                rows, [e.clicked for e in entries], [e.shown for e in entries]
-            )
-            feature_store = replace(
-                feature_store, for_users=[self._tiers.segment_of(arrivals, feature_store.entities)]
-            )
-        return feature_store, code, codes[: len(ids)]
+            rows = self._columns(np.full(len(entries), code, np.int32), codes[len(ids) :], entries)
+            segment = self._segments.personal_segment(rows, _counts(entries)[:2], store.entities)
+            store = replace(store, personal=[segment])
+        return store, code, codes[: len(ids)]
+
+    def _history_entries(self, history: Iterable[Record], user: str) -> list[Entry]:
+        ledger, events = (
+            Ledger((), self.model.schema.count_copies),
+            self.reader.history(history, user),
+        )
+        ledger.check(events)
+        events.sort(key=lambda event: event.time)  # so that none is withdrawn
+        return [entry for event in events for entry in ledger.add(event)]
+
+    def _columns(self, user: Array, item: Array, entries: Sequence[Entry]) -> EventColumns:
+        if not self.model.spec.keys_of("context"):
+            return EventColumns(user, item, _times(entries))
+        vocabulary = self.model.vocabularies["context"]
+        table = feature_table([entry.features for entry in entries], self.model.schema.context)
+        return EventColumns(user, item, _times(entries), vocabulary.codes(vocabulary.encode(table)))
 
     def _apply(self, entries: Sequence[Entry]) -> None:
         for low in range(0, len(entries), _SLICE):
             part = entries[low : low + _SLICE]
-            time = _times(part)
-            counts = np.array(
-                [(e.clicked, e.shown, e.other_clicked, e.other_shown) for e in part]
-            ).T
-            with self._tiers.lock:
+            time, counts = _times(part), _counts(part)
+            with self._segments.lock:
                 user, item, outdated = self._registry.register(part, time)
-                self._tiers.outdate(outdated)
-                self._tiers.apply(Columns(user, item, time), counts[:2], counts[2:])
+                self._segments.outdate(outdated)
+                self._segments.apply(self._columns(user, item, part), counts[:2], counts[2:])
                 on_time = abs(time - live.clock()) < _ON_TIME
                 self._newest = int(time.max(where=on_time, initial=self._newest))
                 self._applied += len(part)
 
-    def _arrivals(self, rows: Columns, clicked: Sequence[int], shown: Sequence[int]) -> Arrivals:
-        clicks, impressions = (rows.take(np.array(each, dtype=bool)) for each in (clicked, shown))
-        return Arrivals(clicks, impressions if self.model.schema.labelled else None)
-
     def _resume(self, state: Path) -> None:
-        tiers, journal = self._tiers, self._journal
-        self._snapshots = Snapshots(state / "snapshot", self.model, journal, self._registry, tiers)
-        with tiers.lock:
+        segments, journal = self._segments, self._journal
+        self._snapshots = Snapshots(
+            state / "snapshot", self.model, journal, self._registry, segments
+        )
+        with segments.lock:
             position = self._snapshots.restore()
             self._applied = position
         for events in journal.after(position):
             self._apply(events)
-        with tiers.lock:
-            tiers.settle()
+        with segments.lock:
+            segments.settle()
             self._snapshots.save_if_due(self.stored)
 
     def _warm_up(self) -> None:
@@ -289,15 +285,22 @@ class LiveScorer:
         log = self.model.log
         user, item = log.user_ids[log.user[0]].as_py(), log.item_ids[log.item[0]].as_py()
         end = self.model.newest_event
-        with self._tiers.lock:
-            self._tiers.feed_end()
-        feature_store, code, codes = self._view(user, [item], [], None, None)
-        rows = Columns(np.full(1, code), codes, np.array([end]))
-        own = self._tiers.segment_of(self._arrivals(rows, [1], [1]), feature_store.entities)
-        feature_store = replace(feature_store, for_users=[*feature_store.for_users, own])
+        with self._segments.lock:
+            self._segments.feed_end()
+            logged = self._segments.feature_store().personal
+        store, code, codes = self._view(user, [item], [], [], None)
+        rows = self._columns(np.full(1, code), codes, [Entry(user, item, end, 1, None, {}, 1, 1)])
+        segment = self._segments.personal_segment(rows, np.ones((2, 1)), store.entities)
+        store = replace(store, personal=[*logged, segment])
         for candidates in 1, 64:
-            self._scores(feature_store, code, codes.repeat(candidates), end + 1, None)
+            self._scores(store, code, codes.repeat(candidates), end + 1, None)
 
 
 def _times(events: Sequence[Entry]) -> Array:
     return np.array([event.time for event in events], dtype=np.int64)
+
+
+def _counts(entries: Sequence[Entry]) -> Array:
+    """[4, entries]: the clicks and impressions that each adds, then its key's others."""
+    counts = [(e.clicks, e.impressions, e.other_clicks, e.other_impressions) for e in entries]
+    return np.array(counts, dtype=np.int64).reshape(-1, 4).T

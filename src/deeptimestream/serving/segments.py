@@ -3,21 +3,22 @@
 import logging
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import Entities
+from deeptimestream.features.spec import CounterSpec, EventType
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.features.timelines import Segment, Timelines
+from deeptimestream.features.timelines import EventColumns, Segment, Timelines
 from deeptimestream.log import period
 from deeptimestream.storage.arrays import Array, ranges
 from deeptimestream.storage.disk import store_for
+from deeptimestream.storage.lazy import lazy
 
 RATIO = 6  # a tier is merged with the newer ones unless it is this many times their size
 TINY = 256  # rows that cost less to merge again than to read as a segment of their own
@@ -26,57 +27,41 @@ QUICK = 8_192  # rows that are merged on the spot; more go to another thread
 logger = logging.getLogger(__name__)
 
 
-class Columns(NamedTuple):
-    user: Array
-    item: Array
-    time: Array
-
-    def take(self, index: Array) -> "Columns":
-        return Columns(self.user[index], self.item[index], self.time[index])
-
-
-Part = Columns | Timelines
-NOTHING = Columns(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.int64))
-
-
 class Arrivals(NamedTuple):
     """Events that are not indexed yet. A late click is in `clicks` alone."""
 
-    clicks: Columns
-    shown: Columns | None
+    clicks: EventColumns
+    impressions: EventColumns | None
+
+    @classmethod
+    def of(cls, segment: Segment) -> "Arrivals":
+        impressions = segment.impressions
+        return cls(segment.clicks.columns, None if impressions is None else impressions.columns)
+
+    @property
+    def size(self) -> int:
+        return sum(len(columns.time) for columns in self if columns is not None)
 
 
-def index(parts: Sequence[Arrivals | Segment], entities: Entities, counters: list[str]) -> Segment:
-    """One segment of all the parts' events, with `counters` built."""
-    shown = [part.shown for part in parts if part.shown is not None]
-    clicks = _timelines([part.clicks for part in parts], entities, counters)
-    return Segment(clicks, _timelines(shown, entities, counters) if shown else None)
+def index(
+    parts: Sequence[Arrivals], entities: Entities, counters: Iterable[CounterSpec]
+) -> Segment:
+    """One segment of all the parts' events, with the `counters` built."""
+    impressions = [part.impressions for part in parts if part.impressions is not None]
+    clicks = _timelines([part.clicks for part in parts], entities)
+    segment = Segment(clicks, _timelines(impressions, entities) if impressions else None)
+    for counter in counters:
+        segment.of_type(counter.events).counter(counter)
+    return segment
 
 
-def _timelines(parts: Sequence[Part], entities: Entities, counters: list[str]) -> Timelines:
-    rows = Columns(*(np.concatenate([getattr(p, name) for p in parts]) for name in Columns._fields))
-    store = store_for(len(rows.time))
-    order = entities.timeline_order(*rows)
-    user, item, time = (store.take(column, order) for column in rows)
-    timelines = Timelines(user, item, time, entities.category, store=store)
-    for name in counters:
-        # Python 3.11 has one lock for a cached property of all instances, which would make every
-        # request wait for a large merge.
-        setattr(timelines, name, getattr(Timelines, name).func(timelines))
-    return timelines
+def _timelines(parts: Sequence[EventColumns], entities: Entities) -> Timelines:
+    columns = [np.concatenate(each) for each in zip(*parts, strict=True) if each[0] is not None]
+    store, order = store_for(len(columns[0])), entities.timeline_order(*columns[:3])
+    return Timelines(EventColumns(*(store.take(c, order) for c in columns)), entities, store=store)
 
 
-def _counters_read_by(feature_store: FeatureStore) -> list[str]:
-    if feature_store.settings.dynamics != "jump":
-        return []
-    optional = {
-        "by_item": feature_store.settings.item_stream,
-        "by_user_and_category": feature_store.entities.grouping,
-    }
-    return ["in_order", "by_user", "by_user_and_item", *filter(optional.get, optional)]
-
-
-def _matches(rows: Columns, timelines: Timelines) -> tuple[Array, Array]:
+def _matches(rows: EventColumns, timelines: Timelines) -> tuple[Array, Array]:
     """Pairs of a row and a position in `timelines` that has its user, item and time."""
     low, high = (timelines.windows(rows.user, rows.time + step)[1] for step in (0, 1))
     row, position = np.repeat(np.arange(len(low)), high - low), ranges(low, high - low)
@@ -88,20 +73,16 @@ def _matches(rows: Columns, timelines: Timelines) -> tuple[Array, Array]:
 class LiveSegment:
     segment: Segment
     newest: int  # the time of its newest event
-    outdated: int = 0  # changes of category that its counts do not reflect
+    outdated: int = 0  # changes of key that its counts do not reflect
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     is_merging: bool = False
 
     def __len__(self) -> int:
-        return _size(self.segment)
+        return Arrivals.of(self.segment).size
 
-    @cached_property
+    @lazy
     def tail(self) -> Array:
         return period.newest(self.segment.events.time)
-
-
-def _size(part: Arrivals | Segment) -> int:
-    return len(part.clicks.time) + (0 if part.shown is None else len(part.shown.time))
 
 
 class SegmentStore:
@@ -109,53 +90,56 @@ class SegmentStore:
 
     def __init__(self, logged: FeatureStore, entities: Entities) -> None:
         self.lock = threading.Condition()
-        self._logged = logged.for_items[0]
-        self._entities, self._settings = entities, logged.settings
-        self._counters = _counters_read_by(logged)
+        self._logged = logged.shared[0]
+        self._labelled = self._logged.impressions is not None
+        self._entities, self._spec, self._floor = entities, logged.spec, logged.floor
         self._tiers = [LiveSegment(self._logged, int(self._logged.events.time.max()))]
         self._buffer: list[Arrivals] = []
         self._buffered = 0
         self._pool = ThreadPoolExecutor(3, "merge")  # so that a huge merge blocks no lesser one
 
-    def apply(self, rows: Columns, changes: Array, others: Array) -> None:
+    def apply(self, rows: EventColumns, changes: Array, others: Array) -> None:
         """`changes` is [2, rows]: the clicks, then the impressions, that each row adds or removes.
 
         A change is void if the model's log has more copies of the event than the feed's `others`.
         """
-        kinds = ["clicks"] if self._logged.shown is None else ["clicks", "shown"]
+        types: list[EventType] = ["clicks", "impressions"] if self._labelled else ["clicks"]
         if rows.time.min() <= self._tiers[0].newest:
-            for number, kind in enumerate(kinds):
-                logged = _matches(rows, getattr(self._logged, kind))[0]
+            for number, events in enumerate(types):
+                logged = _matches(rows, self._logged.of_type(events))[0]
                 changes[number] *= np.bincount(logged, minlength=len(rows.time)) <= others[number]
-        clicks, shown = (rows.take(change > 0) for change in changes)
-        self._add(Arrivals(clicks, shown if "shown" in kinds else None))
-        for kind, change in zip(kinds, changes, strict=False):
+        self._add(self._arrivals(rows, changes))
+        for events, change in zip(types, changes, strict=False):
             for row in np.flatnonzero(change < 0):
-                self._remove(kind, rows.take(np.array([row])))
+                self._remove(events, rows.take(np.array([row])))
 
-    def _remove(self, kind: str, row: Columns) -> None:
+    def _arrivals(self, rows: EventColumns, changes: Array) -> Arrivals:
+        clicks, impressions = (rows.take(change > 0) for change in changes)
+        return Arrivals(clicks, impressions if self._labelled else None)
+
+    def _remove(self, events: EventType, row: EventColumns) -> None:
         """Rebuilds the tier that holds the row. That is rare, and the tier is usually a new one."""
         while True:
-            found = ((t, _matches(row, getattr(t.segment, kind))[1]) for t in self.live()[::-1])
+            found = ((t, _matches(row, t.segment.of_type(events))[1]) for t in self.live()[::-1])
             tier, positions = next((t, at) for t, at in found if len(at))
             if not tier.is_merging:
                 break
             self.lock.wait()
-        own = getattr(tier.segment, kind)
-        rest = Columns(*(np.delete(c, positions[0]) for c in (own.user, own.item, own.time)))
-        parts = Arrivals(tier.segment.clicks, tier.segment.shown)._replace(**{kind: rest})  # type: ignore[arg-type]
-        self._swap([tier], self._merged([parts]), tier.outdated)
+        timelines = tier.segment.of_type(events)
+        rest = {events: timelines.columns.take(np.arange(len(timelines)) != positions[0])}
+        rebuilt = self._merged([Arrivals.of(tier.segment)._replace(**rest)])
+        self._swap([tier], rebuilt, tier.outdated)
 
     def _add(self, arrivals: Arrivals) -> None:
-        if size := _size(arrivals):
+        if size := arrivals.size:
             self._buffer.append(arrivals)
             self._buffered += size
         if self._buffered >= QUICK // 4:
             self._flush()
 
     def outdate(self, since: int) -> None:
-        """An item with events from `since` on has changed category: count them again."""
-        if since != NEVER and "by_user_and_category" in self._counters:
+        """A user or item with events from `since` on has changed a key: count them again."""
+        if since != NEVER:
             for tier in self._tiers:
                 tier.outdated += tier.newest >= since
             self._tidy()
@@ -163,7 +147,7 @@ class SegmentStore:
     def feature_store(self) -> FeatureStore:
         self._flush()
         segments = [tier.segment for tier in self._tiers]
-        return FeatureStore(segments, segments, self._entities, self._settings)
+        return FeatureStore(segments, segments, self._entities, self._spec, self._floor)
 
     def feed_end(self) -> int:
         """The time of the newest event that is no stray."""
@@ -180,11 +164,13 @@ class SegmentStore:
         self._tidy()
 
     def empty_segment(self) -> Segment:
-        shown = None if self._logged.shown is None else NOTHING
-        return index([Arrivals(NOTHING, shown)], self._entities, self._counters)
+        nothing = self._logged.events.columns.take(slice(0))
+        return self._merged([self._arrivals(nothing, np.zeros((2, 0)))]).segment
 
-    def segment_of(self, arrivals: Arrivals, entities: Entities) -> Segment:
-        return index([arrivals], entities, self._counters)
+    def personal_segment(self, rows: EventColumns, changes: Array, entities: Entities) -> Segment:
+        """Of a history that a caller brings. `changes` are as for `apply`."""
+        counters = (counter for counter in self._spec.counters if counter.is_personal)
+        return index([self._arrivals(rows, changes)], entities, counters)
 
     def settle(self) -> None:
         self.lock.wait_for(lambda: not any(tier.is_merging for tier in self._tiers))
@@ -195,10 +181,9 @@ class SegmentStore:
     def _flush(self) -> None:
         if not self._buffer:
             return
-        parts: list[Arrivals | Segment] = [*self._buffer]
         last = self._tiers[-1]
         absorbs = len(self._tiers) > 1 and len(last) < TINY and not last.is_merging
-        tier = self._merged(parts + [last.segment] * absorbs)
+        tier = self._merged(self._buffer + [Arrivals.of(last.segment)] * absorbs)
         self._tiers[len(self._tiers) - absorbs :] = [tier]
         self._buffer, self._buffered = [], 0
         self._tidy()
@@ -218,7 +203,7 @@ class SegmentStore:
     def _replace(self, tiers: list[LiveSegment]) -> None:
         outdated = sum(tier.outdated for tier in tiers)
         if sum(map(len, tiers)) <= QUICK:
-            self._swap(tiers, self._merged([tier.segment for tier in tiers]), outdated)
+            self._swap(tiers, self._merged([Arrivals.of(tier.segment) for tier in tiers]), outdated)
             return
         for tier in tiers:
             tier.is_merging = True
@@ -226,7 +211,7 @@ class SegmentStore:
 
     def _replace_aside(self, tiers: list[LiveSegment], outdated: int) -> None:
         try:
-            merged = self._merged([tier.segment for tier in tiers])
+            merged = self._merged([Arrivals.of(tier.segment) for tier in tiers])
             with self.lock:
                 self._swap(tiers, merged, outdated)
                 self._tidy()
@@ -243,7 +228,7 @@ class SegmentStore:
         first = self._tiers.index(tiers[0])
         self._tiers[first : first + len(tiers)] = [merged]
 
-    def _merged(self, parts: Sequence[Arrivals | Segment]) -> LiveSegment:
-        segment = index(parts, self._entities, self._counters)
-        times = segment.clicks.time, segment.events.time
+    def _merged(self, parts: Sequence[Arrivals]) -> LiveSegment:
+        segment = index(parts, self._entities, self._spec.counters)
+        times = segment.clicks.time, segment.events.in_order  # sorted now, not in a request
         return LiveSegment(segment, max(int(time.max(initial=-NEVER)) for time in times))

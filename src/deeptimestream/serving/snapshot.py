@@ -16,12 +16,10 @@ import pyarrow as pa
 from deeptimestream.features.counter import Counter, Groups
 from deeptimestream.features.timelines import Segment, Timelines
 from deeptimestream.model.model import Model
-from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.registry import Registry
 from deeptimestream.serving.segments import LiveSegment, SegmentStore
-from deeptimestream.storage.arrays import Array, digest
-from deeptimestream.storage.arrow import plain
+from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.files import flush
 from deeptimestream.storage.folders import checksum_of, verify
 
@@ -31,13 +29,18 @@ logger = logging.getLogger(__name__)
 
 
 class Snapshots:
-    """Callers hold the lock of `tiers`."""
+    """Callers hold the lock of `segments`."""
 
     def __init__(
-        self, folder: Path, model: Model, journal: Journal, registry: Registry, tiers: SegmentStore
+        self,
+        folder: Path,
+        model: Model,
+        journal: Journal,
+        registry: Registry,
+        segments: SegmentStore,
     ) -> None:
         self._folder, self._fingerprint = folder, _fingerprint(model)
-        self._journal, self._registry, self._tiers = journal, registry, tiers
+        self._journal, self._registry, self._segments = journal, registry, segments
         self._writer = ThreadPoolExecutor(1, "snapshot")
         self._writing: Future[None] | None = None
         self._position = self._newcomers = 0
@@ -55,8 +58,8 @@ class Snapshots:
         except (OSError, KeyError, ValueError) as error:
             logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
             return 0
-        self._tiers.outdate(self._registry.restore(saved["registry"], first_seen))
-        self._tiers.restore(tiers)
+        self._segments.outdate(self._registry.restore(saved["registry"], first_seen))
+        self._segments.restore(tiers)
         self._position, self._written = saved["position"], saved["checksums"]
         return self._position
 
@@ -69,7 +72,7 @@ class Snapshots:
         """Note the state now, and write it on another thread."""
         if position == self._position:
             return
-        tiers, registry = self._tiers.live(), self._registry.state()
+        tiers, registry = self._segments.live(), self._registry.state()
         manifest = {
             "fingerprint": self._fingerprint,
             "position": position,
@@ -107,7 +110,7 @@ class Snapshots:
             logger.exception("Could not write a snapshot. No event is lost; a restart is slower.")
 
     def _segment(self, name: str) -> Segment:
-        segment, saved = self._tiers.empty_segment(), _read(self._path(name))
+        segment, saved = self._segments.empty_segment(), _read(self._path(name))
         for path, owner, attribute in _arrays(segment):
             shape = (-1, *getattr(owner, attribute).shape[1:])
             setattr(owner, attribute, saved[path].reshape(shape))
@@ -124,6 +127,9 @@ def _arrays(owner: object, prefix: str = "") -> Iterator[tuple[str, object, str]
             yield prefix + name, owner, name
         elif isinstance(value, Timelines | Counter | Groups):
             yield from _arrays(value, f"{prefix}{name}.")
+        elif name == "counters":
+            for number, counter in enumerate(value.values()):
+                yield from _arrays(counter, f"{prefix}counter {number}.")
 
 
 def _write(path: Path, arrays: Mapping[str, Array]) -> int:
@@ -144,16 +150,8 @@ def _read(path: Path) -> dict[str, Array]:
 
 def _fingerprint(model: Model) -> str:
     """Of all that decides the codes, and the contents of a live segment."""
-    log, embedded = model.log, model.vocabularies["item_id"].fields[0].values
-    attributes = map(plain, [*log.user_attributes.columns, *log.item_attributes.columns])
-    columns = log.user_ids, log.item_ids, embedded, *attributes
-    setup = (
-        version("deep-time-stream"),
-        model.settings,
-        model.schema,
-        model.feature_store.entities.grouping,
-    )
-    blobs = [repr(setup).encode(), *(pa.record_batch({"": c}).serialize() for c in columns)]
-    rates = DEFAULT_MODES.rates
-    numbers = [rates, log.user, log.item, log.time, *([] if log.label is None else [log.label])]
-    return digest(*numbers, *(np.frombuffer(blob, np.uint8) for blob in blobs))
+    setup = pa.array([version("deep-time-stream"), model.spec.model_dump_json()])
+    known = [field.values for each in model.vocabularies.values() for field in each.fields]
+    categories = model.dataset.entities.categories
+    names = pa.array(categories.names(np.arange(len(categories))), pa.string())
+    return model.dataset.fingerprint(setup, model.log.user_ids, model.log.item_ids, names, *known)

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 
-def digest(*arrays: Array) -> str:
+def digest(*arrays: Array | pa.Array) -> str:
     """A name for these types, shapes and values."""
     hasher = hashlib.sha256()
     for array in arrays:
+        if isinstance(array, pa.Array):
+            array = np.frombuffer(pa.record_batch({"": array}).serialize(), np.uint8)
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(np.ascontiguousarray(array).data)
     return hasher.hexdigest()[:32]

@@ -40,24 +40,18 @@ class Identity(NamedTuple):
     def of(
         cls, sampler: BatchSampler, group: ProcessGroup, pretrained: Network | None
     ) -> "Identity":
-        dataset = sampler.dataset
-        entities, log = dataset.entities, dataset.log
-        items, users = np.arange(len(log.item_ids)), np.arange(len(log.user_ids))
-        columns = [dataset.user, dataset.item, dataset.time, dataset.label, dataset.part]
-        columns += [sampler.events, entities.category(items)]
-        if dataset.context is not None:
-            columns += [dataset.order, *dataset.context]
-        for name, bags in entities.bags.items():
-            columns += bags.take(users if name == "profile" else items)
-        start = None
+        data, start = sampler.dataset.fingerprint(sampler.dataset.part, sampler.events), None
         if pretrained is not None:
-            start = digest(*(t.weight.numpy(force=True) for t in pretrained.tables.values()))
+            start = digest(
+                *(t.weight.numpy(force=True) for t in pretrained.embeddings.tables.values())
+            )
         options = sampler.settings.model_dump(mode="json") | {"processes": group.size}
+        options["features"] = digest(np.array(sampler.spec.model_dump_json(), "S"))
         steps = {"batch_size": sampler.batch_size, "steps an epoch": sampler.steps}
-        return cls(options, digest(*(c for c in columns if c is not None)), start, steps)
+        return cls(options, data, start, steps)
 
     def difference(self, earlier: "Identity") -> str | None:
-        options = Settings.of().model_dump(mode="json") | earlier.options
+        options = self.options | Settings.of().model_dump(mode="json") | earlier.options
         for name, value in self.options.items():
             if (old := options.get(name)) != value and name not in (earlier.steps or ()):
                 return f"had {name} = {old}, and this one has {value}"

@@ -6,7 +6,7 @@ import pyarrow as pa
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.nn.network import Network
-from deeptimestream.sampling.dataset import Samples
+from deeptimestream.sampling.candidates import Samples
 from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import on_disk, store_for

@@ -15,7 +15,7 @@ from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import deciding_metric, summarise
 from deeptimestream.evaluation.record import VALID_FIGURES, Epoch, Metrics
 from deeptimestream.nn.network import Network
-from deeptimestream.sampling.dataset import Samples
+from deeptimestream.sampling.candidates import Samples
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler, Step
 from deeptimestream.sampling.splits import VALID

@@ -12,6 +12,7 @@ from deeptimestream.settings import Settings
 from deeptimestream.storage.disk import on_disk
 from deeptimestream.storage.folders import replacing
 from deeptimestream.training.run import Folder
+from deeptimestream.training.start import spec_for
 
 
 def prepare(log: EventLog, out: Folder) -> None:
@@ -19,5 +20,6 @@ def prepare(log: EventLog, out: Folder) -> None:
     with replacing(Path(out), MARKER) as folder:
         settings = Settings.of()
         dataset = Dataset(log, settings, store=replace(on_disk(), index=log.index))
-        BatchSampler(dataset, settings, dataset.events(TRAIN)).sample()  # builds the counters
+        spec = spec_for(dataset, settings)
+        BatchSampler(dataset, settings, spec, dataset.events(TRAIN)).sample()  # builds the counters
         save_prepared(log, folder)

@@ -8,17 +8,20 @@ import torch
 
 from deeptimestream.errors import InputError
 from deeptimestream.features.entities import Vocabularies, fit_vocabularies
+from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.model.model import Model
 from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
-from deeptimestream.nn.network import Network
+from deeptimestream.nn.network import Network, feature_spec
 from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
-_INHERITED = ("base", "embedding_size", "max_history", "feedback_delay", "split", "protocol")
+_FIXED = ("base", "embedding_size", "fields", "split", "protocol")
+_INHERITED = (*_FIXED, "max_history", "feedback_delay", "leak_check")
 
 
 def custom_modules(
@@ -31,7 +34,7 @@ def custom_modules(
 
 
 def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
-    theirs = base.network.own
+    theirs = base.network.custom
     for role, name in given.names.items():
         is_new_stream = role == "f" and base.network.stream is None
         if not is_new_stream and theirs.names.get(role) != name:
@@ -41,7 +44,7 @@ def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
 
 def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
     settings = Settings.of(**{name: getattr(base.settings, name) for name in _INHERITED} | given)
-    for name in ("base", "embedding_size", "split", "protocol"):
+    for name in _FIXED:
         if (ours := getattr(settings, name)) != (theirs := getattr(base.settings, name)):
             raise InputError(
                 f"--init-from has {name} = {theirs}, and this run asks for {ours}. "
@@ -50,12 +53,26 @@ def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
     return settings
 
 
-def new_network(
-    dataset: Dataset, settings: Settings, span: tuple[int, int], own: CustomModules = BUILT_IN
-) -> Network:
+def spec_for(
+    dataset: Dataset,
+    settings: Settings,
+    custom: CustomModules = BUILT_IN,
+    base: Model | None = None,
+    format_1: bool = False,
+) -> FeatureSpec:
+    """The features of a new model. It keeps those that the weights of a `base` were trained on."""
+    spec = feature_spec(settings, dataset.vocabularies, dataset.label is not None, custom, format_1)
+    if base is None:
+        return spec
+    kept = ["separate_fields", *["counters", "history_modes"] * (base.network.stream is not None)]
+    return spec.changed(**{name: getattr(base.spec, name) for name in kept})
+
+
+def new_network(sampler: BatchSampler, custom: CustomModules = BUILT_IN) -> Network:
+    settings, vocabularies = sampler.settings, sampler.dataset.vocabularies
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        return Network(settings, dataset.log.schema, dataset.vocabularies, span, own)
+        return Network(settings, sampler.spec, vocabularies, sampler.span, custom)
 
 
 def start_from(base: Model, network: Network, dataset: Dataset) -> None:
@@ -98,6 +115,7 @@ def grown(model: Model, log: EventLog, learned: Array) -> tuple[Network, Vocabul
     fitted = fit_vocabularies(log, np.asarray(learned))
     vocabularies = {name: old.joined(fitted[name]) for name, old in model.vocabularies.items()}
     network = copy.deepcopy(model.network)
-    for name, table in network.tables.items():
-        table.rearrange(network.tensor(vocabularies[name].rows_in(model.vocabularies[name])))
+    for name, table in network.embeddings.tables.items():
+        source = vocabularies[name].rows_in(model.vocabularies[name])
+        table.rearrange(torch.tensor(source, device=network.device))
     return network, vocabularies

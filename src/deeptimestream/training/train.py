@@ -29,6 +29,7 @@ from deeptimestream.training.start import (
     inherit_custom,
     inherit_settings,
     new_network,
+    spec_for,
     start_from,
 )
 from deeptimestream.training.trainer import Trainer
@@ -56,11 +57,11 @@ def train(
     `base` may be a module class of one's own, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
     """
-    own, settings = custom_modules(settings, f)
+    custom, settings = custom_modules(settings, f)
     base = init_from if init_from is None or isinstance(init_from, Model) else load(init_from)
     chosen = Settings.of(**settings) if base is None else inherit_settings(base, settings)
-    own = own if base is None else inherit_custom(base, own)
-    own.check(chosen.base, chosen.dynamics)
+    custom = custom if base is None else inherit_custom(base, custom)
+    custom.check(chosen.base, chosen.dynamics)
     run = RunContext.of(device, run_folder, resume, checkpoint_every, tensorboard)
     started = time.perf_counter()
     if base is None:
@@ -74,7 +75,7 @@ def train(
     dataset = Dataset(log, chosen, None if base is None else base.vocabularies)
     with progress_bars(progress and run.group.is_main) as bars:
         seconds = time.perf_counter() - started
-        model = train_on(dataset, chosen, run.group.device, bars, base, seconds, run, own)
+        model = train_on(dataset, chosen, run.group.device, bars, base, seconds, run, custom)
         return update.refit(model, dataset, bars, run) if refit else model
 
 
@@ -86,18 +87,20 @@ def train_on(
     base: Model | None = None,
     prepare_seconds: float = 0.0,
     run: RunContext | None = None,
-    own: CustomModules = BUILT_IN,
+    custom: CustomModules = BUILT_IN,
 ) -> Model:
     """Several models can train on one `dataset`, if they share its split and negatives."""
     run, started = run or RunContext(), time.perf_counter()
-    sampler = BatchSampler(dataset, settings, dataset.events(TRAIN), device.type)
+    format_1 = run.checkpoints is not None and run.checkpoints.format == 1
+    spec = spec_for(dataset, settings, custom, base, format_1)
+    sampler = BatchSampler(dataset, settings, spec, dataset.events(TRAIN), device.type)
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
     if dataset.label is not None:
         dataset.check_enough(dataset.store.take(dataset.label, sampler.events), TRAIN)
     sample = sampler.sample()  # builds the counters
     prepare_seconds += time.perf_counter() - started
 
-    network = new_network(dataset, settings, sampler.span, own)
+    network = new_network(sampler, custom)
     if len(sample.label):
         network.fit_whitening(sample.batch)
         # On a throwaway, so that compiling is not counted as training.

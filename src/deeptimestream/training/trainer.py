@@ -23,7 +23,7 @@ class Trainer:
         """`rate` is Adam's, in place of the one in the network's settings."""
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
-        self.sparse = RowAdagrad(network.tables.values(), settings.embedding_rate)
+        self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate)
         self._rate = rate or settings.learning_rate
         self.dense = torch.optim.Adam(network.dense_parameters(), self._rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
@@ -37,8 +37,8 @@ class Trainer:
         return loss
 
     def backward(self, step: Step) -> Tensor:
-        logits, auxiliary_loss = self.network(step.batch, step.clicked)
-        label, weight = map(self.network.tensor, (step.label, step.weight))
+        batch, label, weight = step.to(self.network.device)
+        logits, auxiliary_loss = self.network(batch)
         loss = binary_cross_entropy_with_logits(logits, label, weight)
         (loss + auxiliary_loss).backward()
         return loss.detach()

@@ -66,7 +66,7 @@ def update(
     # Growing changes no score, so these are the old model's.
     unseen = dataset.store.where(np.logical_and, is_new, dataset.is_sample)
     samples, before = dataset.samples(unseen, TEST, store=dataset.store), None
-    feature_store = dataset.feature_store(model.settings)
+    feature_store = dataset.feature_store(model.spec)
     if not too_few(samples.label):
         scores = score_samples(network, feature_store, samples, run.group)
         before = summarise(samples.rows.user, samples.label, scores, dataset.clicks_among(is_new))
@@ -163,7 +163,7 @@ def _learn(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),
     )
-    sampler = BatchSampler(dataset, recipe, events)
+    sampler = BatchSampler(dataset, recipe, network.spec, events)
     sampler.span = dataset.log.period[1:]  # feeds go stale for as long as in training
     result = fit(network, sampler, None, progress, pretrained=True, run=run)
     return result.network, result.effort

@@ -1,20 +1,13 @@
-"""The base models. They know nothing of time, and never import the stream."""
+"""The base models, as `settings.BASE_CLASSES` lists them. None imports the time stream."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 
 from torch import nn
 
-from deeptimestream.nn.bases.dien import DIEN
-from deeptimestream.nn.bases.din import DIN
-from deeptimestream.nn.bases.dnn import DNN
-from deeptimestream.nn.bases.pnn import PNN
-from deeptimestream.nn.bases.wide_deep import WideDeep
 from deeptimestream.nn.inputs import Sizes
+from deeptimestream.settings import BASE_CLASSES
 
 BASES: dict[str, Callable[[Sizes], nn.Module]] = {
-    "dnn": DNN,
-    "wide-deep": WideDeep,
-    "pnn": PNN,
-    "din": DIN,
-    "dien": DIEN,
+    name: resolve_name(f"{__name__}.{where}") for name, where in BASE_CLASSES.items()
 }

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.inputs import HEAD, AuxiliaryTargets, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import HEAD, AuxiliaryTargets, Inputs, Needs, Output, Sizes
 from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.recurrent import Recurrence
@@ -15,6 +15,8 @@ AUXILIARY_NEGATIVES = 32
 
 
 class DIEN(nn.Module):
+    needs = Needs(memory=4)  # it keeps a state for each pair
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.extractor = Recurrence(sizes.item)
@@ -23,15 +25,17 @@ class DIEN(nn.Module):
         self.head = Perceptron([4 * sizes.item + sizes.side, *HEAD])
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, auxiliary = inputs
+        history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows
         interests = self.extractor.states(history, windows)
-        own = windows.packed.by_candidate
-        evolved = self.evolver.final(interests, own, self.attention(target, interests, own))
+        by_candidate = windows.packed.by_candidate
+        evolved = self.evolver.final(
+            interests, by_candidate, self.attention(target, interests, by_candidate)
+        )
         pooled = pool(history, windows).index_select(0, windows.query)
         logits = self.head(evolved, pooled, target, pooled * target, side).squeeze(1)
-        if auxiliary is None:
+        if inputs.auxiliary is None:
             return Output(logits)
-        return Output(logits, _auxiliary_loss(interests, history, windows, auxiliary))
+        return Output(logits, _auxiliary_loss(interests, history, windows, inputs.auxiliary))
 
 
 def _auxiliary_loss(

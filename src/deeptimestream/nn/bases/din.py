@@ -15,7 +15,7 @@ class DIN(nn.Module):
         self.head = Perceptron([3 * sizes.item + sizes.side, *HEAD])
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, _ = inputs
-        own = windows.by_candidate
-        interest = pool(history, own, self.attention(target, history, own))
+        history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows
+        by_candidate = windows.by_candidate
+        interest = pool(history, by_candidate, self.attention(target, history, by_candidate))
         return Output(self.head(interest, target, interest * target, side).squeeze(1))

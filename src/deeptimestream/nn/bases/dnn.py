@@ -13,6 +13,6 @@ class DNN(nn.Module):
         self.head = Perceptron([2 * sizes.item + sizes.side, *HEAD])
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, _ = inputs
+        history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows
         interest = pool(history, windows).index_select(0, windows.query)
         return Output(self.head(interest, target, side).squeeze(1))

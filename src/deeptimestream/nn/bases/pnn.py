@@ -20,7 +20,7 @@ class PNN(nn.Module):
         self.head = Perceptron([width + len(self.upper), *HEAD])
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, _ = inputs
+        history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows
         interest = pool(history, windows).index_select(0, windows.query)
         flat = torch.cat([interest, target, side], dim=1)
         fields = flat.unflatten(1, (self.fields, -1))

@@ -15,7 +15,7 @@ class WideDeep(nn.Module):
         self.wide = nn.Linear(3 * sizes.item + sizes.side, 1)
 
     def forward(self, inputs: Inputs) -> Output:
-        history, target, side, windows, _ = inputs
+        history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows
         interest = pool(history, windows).index_select(0, windows.query)
         crossed = torch.cat([interest, target, side, interest * target], dim=1)
         wide = linear(crossed, self.wide.weight, self.wide.bias)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.inputs import Inputs
+from deeptimestream.nn.batch import Timing
+from deeptimestream.nn.inputs import Decoded, Inputs
 from deeptimestream.nn.losses import SoftmaxGuide
 from deeptimestream.nn.perceptron import Perceptron
-from deeptimestream.nn.stream.interface import Decoded, Timing
 from deeptimestream.nn.stream.match import DecayedHistoryMatch
 from deeptimestream.nn.stream.whitening import Whitening
 from deeptimestream.ops.functional import pool
@@ -31,12 +31,12 @@ class Jump(nn.Module):
         self.decoder.start_at_zero()  # the safe start
         self.guide = SoftmaxGuide()
 
-    def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
-        match, recency = self.match(inputs, timing)
+    def forward(self, inputs: Inputs) -> Decoded:
+        match, recency = self.match(inputs)
         if self.whitening is None:
             decoded = self.decoder(match)
         else:
-            counts = all_counts(timing, inputs.windows.query)
+            counts = all_counts(inputs.timing, inputs.windows.query)
             decoded = self.decoder(match, self.whitening(counts))
         if inputs.auxiliary is None:
             return Decoded(None, decoded)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.nn.inputs import Inputs
-from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.ops.functional import decayed_history_match
 from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 
@@ -25,13 +24,13 @@ class DecayedHistoryMatch(nn.Module):
         )
         self.register_buffer("recency", recency, persistent=False)
 
-    def forward(self, inputs: Inputs, timing: Timing) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Each candidate's product with each mode, and each pair's mean weight in the decays.
 
         Neither has a gradient: embeddings that may chase the first soon learn the training set by
         heart, so they learn from the guide loss instead.
         """
-        times = timing.event_time, timing.time, timing.now
+        times = inputs.timing.event_time, inputs.timing.time, inputs.timing.now
         return decayed_history_match(
             inputs.history, inputs.target, inputs.windows, *times, self.table, self.recency
         )

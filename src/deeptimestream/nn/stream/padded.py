@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.errors import InputError
-from deeptimestream.nn.custom import check_takes_field
-from deeptimestream.nn.inputs import AuxiliaryTargets, Inputs
-from deeptimestream.nn.stream.interface import Timing
+from deeptimestream.nn.batch import Timing
+from deeptimestream.nn.inputs import Embedded, Inputs
 from deeptimestream.nn.stream.solver import Field
-from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
+from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream, check_takes_f
 from deeptimestream.nn.stream.whitening import Whitening
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.units import SECOND
@@ -57,18 +56,18 @@ class TimeStream(nn.Module):
         if fusion not in ("add", "concat"):
             raise InputError(f"There is no fusion {fusion!r}. Choose: add, concat.")
         if f is not None:
-            check_takes_field(dynamics)
-        if count_size and dynamics != "jump":
+            check_takes_f(dynamics)
+        if count_size and not DYNAMICS[dynamics].needs.counts:
             raise InputError(f"Only jump reads counts, not {dynamics}. Leave out `count_size`.")
         first, last = _microseconds("span", torch.tensor(span or (0, 0), dtype=torch.float64))
-        if dynamics in ("neural", "simple") and first >= last:
+        if DYNAMICS[dynamics].takes_span and first >= last:
             raise InputError(
                 f"The clock of {dynamics} runs over the training period. Give its first and last "
                 "time in Unix seconds: span=(first, last)."
             )
         self.size, self.profile_size, self.count_size = size, profile_size, count_size
         shape = Shape(size, profile_size, (int(first), int(last)), max_history, (0, count_size), f)
-        self.stream = Stream(DYNAMICS[dynamics](shape), size, fusion)
+        self.stream = Stream(DYNAMICS[dynamics].build(shape), size, fusion)
         self.item_length, self.profile_length = _TypicalLength(), _TypicalLength()
 
     def fit_counts(self, sample: Tensor) -> None:
@@ -115,30 +114,26 @@ class TimeStream(nn.Module):
         # The stream works on vectors of about unit length, whatever the model's own scale.
         length = self.item_length(items)
         items = items.to(dtype) / length
-        if profile is not None:
-            timing = timing._replace(profile=profile.to(dtype) / self.profile_length(profile))
         if counts is not None:
             timing = timing._replace(candidate_counts=counts.flatten(0, -2)[candidate].to(dtype))
-        events, candidates = items.split([len(slot), len(candidate)])
-        inputs = Inputs(events, candidates, candidates[:, :0], windows)
+        profiles = positives = None
+        if profile is not None:
+            profiles = Embedded(profile.to(dtype) / self.profile_length(profile))
         if self.training:
             label = candidate[:0] if clicked is None else clicked.flatten()[candidate]
-            negatives = items[
-                torch.arange(NEGATIVES, device=items.device) * len(items) // NEGATIVES
-            ]
-            continues = timing.event_run[1:] == timing.event_run[:-1]
-            inputs = inputs._replace(
-                auxiliary=AuxiliaryTargets(label.nonzero()[:, 0], negatives, continues)
-            )
+            positives = label.nonzero()[:, 0]
+            spread = torch.arange(NEGATIVES, device=items.device) * len(items) // NEGATIVES
+            items = torch.cat([items, items[spread]])
+        inputs = Inputs.of(Embedded(items), profiles, None, windows, timing, positives)
         with torch.autocast(items.device.type, enabled=False):  # or concat would round its input
-            enhanced, guide_loss = self.stream(inputs, timing)
+            enhanced, guide_loss = self.stream(inputs)
 
         def shifted(rows: Tensor, index: Tensor, change: Tensor) -> Tensor:
             return rows.index_add(0, index, (change * length).to(rows.dtype))
 
         return Enhanced(
-            shifted(padded, slot, enhanced.history - events).view_as(history),
-            shifted(targets, candidate, enhanced.target - candidates).view_as(target),
+            shifted(padded, slot, enhanced.history - inputs.history).view_as(history),
+            shifted(targets, candidate, enhanced.target - inputs.target).view_as(target),
             guide_loss + items.new_zeros(()),
         )
 

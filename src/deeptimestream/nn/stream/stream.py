@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.inputs import Inputs
+from deeptimestream.errors import InputError
+from deeptimestream.nn.inputs import Inputs, Needs
 from deeptimestream.nn.stream.dynamics import Neural, Simple
-from deeptimestream.nn.stream.interface import Timing
 from deeptimestream.nn.stream.jump import Jump
 from deeptimestream.nn.stream.solver import Field
 from deeptimestream.nn.stream.trajectory import FixedStep, Trajectory
+from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 
 
 class Shape(NamedTuple):
@@ -21,14 +22,37 @@ class Shape(NamedTuple):
     max_history: int
     counts: tuple[int, int]  # features for each query, and for each candidate
     f: Field | None = None  # in place of the paper's network
+    modes: Modes = DEFAULT_MODES
 
 
-DYNAMICS: dict[str, Callable[[Shape], nn.Module]] = {
-    "jump": lambda s: Jump(s.size, *s.counts),
-    "neural": lambda s: Trajectory(Neural(s.size, s.f), s.size, s.profile, s.span),
-    "simple": lambda s: Trajectory(Simple(s.size), s.size, s.profile, s.span),
-    "fixed-step": lambda s: FixedStep(Neural(s.size, s.f), s.size, s.profile, (0, s.max_history)),
+class Dynamics(NamedTuple):
+    build: Callable[[Shape], nn.Module]  # a module from `Inputs` to `Decoded`
+    needs: Needs = Needs()
+    takes_f: bool = False
+    takes_span: bool = False
+
+
+DYNAMICS = {
+    "jump": Dynamics(lambda s: Jump(s.size, *s.counts, s.modes), Needs(counts=True)),
+    "neural": Dynamics(
+        lambda s: Trajectory(Neural(s.size, s.f), s.size, s.profile, s.span),
+        takes_f=True,
+        takes_span=True,
+    ),
+    "simple": Dynamics(
+        lambda s: Trajectory(Simple(s.size), s.size, s.profile, s.span), takes_span=True
+    ),
+    "fixed-step": Dynamics(
+        lambda s: FixedStep(Neural(s.size, s.f), s.size, s.profile, (0, s.max_history)),
+        Needs(separate_histories=True),  # an event's state depends on its place in the window
+        takes_f=True,
+    ),
 }
+
+
+def check_takes_f(dynamics: str) -> None:
+    if dynamics not in DYNAMICS or not DYNAMICS[dynamics].takes_f:
+        raise InputError(f"The {dynamics} dynamics has no `f` to replace. Add dynamics='neural'.")
 
 
 class Add(nn.Module):
@@ -53,8 +77,8 @@ class Stream(nn.Module):
         self.dynamics = dynamics
         self.fuse = Add() if fusion == "add" else Concatenate(size)
 
-    def forward(self, inputs: Inputs, timing: Timing) -> tuple[Inputs, Tensor | float]:
+    def forward(self, inputs: Inputs) -> tuple[Inputs, Tensor | float]:
         """Inputs of the same shapes that now carry time, and the guide loss."""
-        history, target, guide_loss = self.dynamics(inputs, timing)
+        history, target, guide_loss = self.dynamics(inputs)
         history = inputs.history if history is None else self.fuse(inputs.history, history)
         return inputs._replace(history=history, target=self.fuse(inputs.target, target)), guide_loss

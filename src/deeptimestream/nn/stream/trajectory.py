@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.inputs import Inputs
+from deeptimestream.nn.inputs import Decoded, Inputs
 from deeptimestream.nn.losses import word2vec_loss
-from deeptimestream.nn.stream.interface import Decoded, Timing
 
 GUIDE_NEGATIVES = 32
 # Adam's steps are as large as a new embedding, which a shift that all items share would drown.
@@ -32,18 +31,19 @@ class Trajectory(nn.Module):
         self.decoder = nn.Sequential(nn.Linear(size, 2 * size), nn.PReLU(), last)
         self.guide = nn.Sequential(nn.Linear(size, max(size // 2, 1)), nn.PReLU())
 
-    def clock(self, inputs: Inputs, timing: Timing) -> Tensor:
+    def clock(self, inputs: Inputs) -> Tensor:
         """The time of each event, then of each query, in [0, 1]."""
-        elapsed = torch.cat([timing.event_time, timing.time]) - self.span[0]
+        elapsed = torch.cat([inputs.timing.event_time, inputs.timing.time]) - self.span[0]
         return (elapsed.double() / (self.span[1] - self.span[0]).double().clamp(min=1)).float()
 
-    def forward(self, inputs: Inputs, timing: Timing) -> Decoded:
+    def forward(self, inputs: Inputs) -> Decoded:
+        timing = inputs.timing
         initial, run = self.initial, torch.cat([timing.event_run, timing.run])
         if self.encoder is None:
             run = torch.zeros_like(run)
         else:
-            initial = initial + self.encoder(timing.profile)
-        decoded = self.decoder(self.dynamics(initial, run, self.clock(inputs, timing)))
+            initial = initial + self.encoder(inputs.profile)
+        decoded = self.decoder(self.dynamics(initial, run, self.clock(inputs)))
         decoded = decoded * DECODER_SCALE
         history, queries = decoded.split([inputs.history.shape[0], timing.time.shape[0]])
         target = queries.index_select(0, inputs.windows.query)
@@ -59,7 +59,7 @@ class Trajectory(nn.Module):
 class FixedStep(Trajectory):
     """The paper's ablation: one tick an event, whatever the interval. Windows may not overlap."""
 
-    def clock(self, inputs: Inputs, timing: Timing) -> Tensor:
-        windows, run = inputs.windows, timing.event_run
+    def clock(self, inputs: Inputs) -> Tensor:
+        windows, run = inputs.windows, inputs.timing.event_run
         place = torch.arange(run.shape[0], device=run.device) - windows.start[run]
         return torch.cat([place, windows.length]) / self.span[1]

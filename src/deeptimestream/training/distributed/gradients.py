@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from deeptimestream.nn.network import Network
 from deeptimestream.nn.perceptron import Dice
+from deeptimestream.ops.devices import to_device
 from deeptimestream.storage.arrays import Array
 from deeptimestream.training.distributed.group import ProcessGroup
 
@@ -16,7 +17,7 @@ _RUNNING = Dice, nn.BatchNorm1d  # a base of one's own may have the second
 class GradientPool:
     def __init__(self, group: ProcessGroup, network: Network) -> None:
         self._group, self._network = group, network
-        self._tables = [table.weight for table in network.tables.values()]
+        self._tables = [table.weight for table in network.embeddings.tables.values()]
         self._dense = network.dense_parameters()
         running = (module for module in network.modules() if isinstance(module, _RUNNING))
         self._statistics = [b for each in running for b in each.buffers() if b.is_floating_point()]
@@ -40,8 +41,13 @@ class GradientPool:
         counts = np.zeros(self._parts[-1].shape, dtype=np.float32)
         counts[group.rank] = *map(len, rows), samples, stopping
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._dense]
-        own = [*gradients, *self._statistics, loss, self._network.tensor(counts)]
-        torch._foreach_copy_(self._parts, own)
+        own = [
+            *gradients,
+            *self._statistics,
+            loss,
+            to_device(torch.from_numpy(counts), loss.device),
+        ]
+        torch.cat([each.reshape(-1) for each in own], out=self._message)
         group.sum_in_place(self._message)
 
         for parameter, total in zip(self._dense, self._parts, strict=False):

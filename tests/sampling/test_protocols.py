@@ -8,10 +8,11 @@ import pytest
 from tiny import T0, World, event, world
 
 from deeptimestream import InputError, Settings
-from deeptimestream.sampling.batches import assemble
+from deeptimestream.sampling.batches import read_features
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.negatives import CONCURRENT_SHARE
 from deeptimestream.sampling.splits import TEST, TRAIN, VALID
+from deeptimestream.training.start import spec_for
 from deeptimestream.units import SECOND
 
 PROTOCOLS = [{}, {"split": "last"}, {"negatives": "concurrent"}, {"protocol": "paper"}]
@@ -154,7 +155,9 @@ def test_only_the_papers_protocol_lets_a_basket_see_itself_in_file_order():
         data = dataset_of(made, **settings)
         rows, label = data.samples(data.events(TEST), TEST)
         rows = rows.take(np.flatnonzero(label & (rows.user == 1)))
-        assert assemble(data.feature_store(data.settings), rows).length.tolist() == [expected]
+        assert read_features(
+            data.feature_store(spec_for(data, data.settings)), rows
+        ).length.tolist() == [expected]
         assert [item for _, item, _ in named(data, rows)] == list("b" if expected == 3 else "abc")
 
 
@@ -166,7 +169,9 @@ def test_under_the_papers_protocol_item_streams_stay_strictly_earlier():
         data = dataset_of(World(basket + others), protocol="paper")
         rows = data.samples(data.events(TEST), TEST).rows.take(np.array([0]))
         assert named(data, rows) == [("u", "c", T0)]
-        counts.append(assemble(data.feature_store(data.settings), rows).counts.candidate)
+        counts.append(
+            read_features(data.feature_store(spec_for(data, data.settings)), rows).counts.candidate
+        )
     np.testing.assert_array_equal(counts, np.zeros_like(counts))
 
 

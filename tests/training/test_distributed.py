@@ -14,6 +14,7 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.training.distributed.group import ProcessGroup
+from deeptimestream.training.start import spec_for
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
@@ -55,7 +56,9 @@ def test_gradients_are_summed_with_an_idle_process_and_no_thread_is_left():
 def test_a_round_is_dealt_out_whole_and_evenly(processes):
     log = dts.simulate(users=400, items=60, events=8_000, user_skew=1.5).log
     dataset = Dataset(log, dts.Settings(batch_size=1024))
-    sampler = BatchSampler(dataset, dataset.settings, dataset.events(TRAIN))
+    sampler = BatchSampler(
+        dataset, dataset.settings, spec_for(dataset, dataset.settings), dataset.events(TRAIN)
+    )
     dealt, spreads = [], []
     for runs in sampler.epoch(1, processes):
         shares = [sampler.share(runs, rank, processes) for rank in range(processes)]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from oracle import count_features
 
-from deeptimestream.features.count_features import FEATURES, write_features
-from deeptimestream.features.counter import NEVER, NO_SUBKEY, STRIDE, Counter, Groups, Reading
+from deeptimestream.features.count_features import feature_count, write_features
+from deeptimestream.features.counter import NEVER, STRIDE, Counter, Groups, Reading
 from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.storage.arrays import stable_order
 from deeptimestream.units import DAY, MINUTE, SECOND, YEAR
@@ -15,7 +15,7 @@ T0 = 57 * YEAR
 
 def counter_of(key, subkey, time, with_subkeys):
     order = np.lexsort([time, subkey, key])
-    return Counter(Groups.of(key[order]), time[order], subkey[order] if with_subkeys else NO_SUBKEY)
+    return Counter(Groups.of(key[order]), time[order], subkey[order] if with_subkeys else None)
 
 
 @pytest.mark.parametrize("segments", [1, 3])
@@ -38,13 +38,13 @@ def test_counts_equal_a_sum_over_strictly_earlier_events(
     reading, segment = Reading.empty(80), rng.integers(segments, size=size)
     for own in rng.permutation(segments)[:, None] == segment:
         counter = counter_of(key[own], subkey[own], time[own], with_subkeys)
-        counter.read(*asked, before, now, reading)
+        counter.read(asked, before, now, reading)
     first, last = reading.first.tolist(), reading.last.tolist()
-    features = np.zeros((80, FEATURES), dtype=np.float32)
-    write_features(reading, now, before, features, 0)
+    features = np.zeros((80, feature_count(DEFAULT_MODES)), dtype=np.float32)
+    write_features(reading, DEFAULT_MODES, now, before, features, 0)
 
     for q in range(80):
-        counted = (key == asked[0][q]) & (subkey == asked[1][q]) & (subkey >= 0)
+        counted = (key == asked[0][q]) & (subkey == asked[1][q]) & (subkey >= 0) & (key >= 0)
         times = time[counted & (time < before[q])].tolist()
         assert (first[q], last[q]) == (min(times, default=NEVER), max(times, default=-NEVER))
         expected = count_features(times, int(now[q]), int(before[q]))
@@ -54,7 +54,7 @@ def test_counts_equal_a_sum_over_strictly_earlier_events(
 def test_a_busy_keys_slow_counts_do_not_drift():
     time = T0 + np.arange(500_000) * SECOND
     key, reading = np.zeros(len(time), dtype=np.int32), Reading.empty(1)
-    Counter(Groups.of(key), time).read(key[:1], NO_SUBKEY, time[-1:] + 1, time[-1:], reading)
+    Counter(Groups.of(key), time).read([key[:1]], time[-1:] + 1, time[-1:], reading)
     expected = [np.exp((time - time[-1]) / scale).sum() for scale in DEFAULT_MODES.time_scales]
     np.testing.assert_allclose(reading.sums[0, : len(expected)], expected, rtol=1e-5)
 

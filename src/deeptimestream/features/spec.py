@@ -1,0 +1,146 @@
+"""The feature spec: everything that a model reads from a log. It is saved with the model.
+
+Training, `predict`, the server, the export and the baselines all follow it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from deeptimestream.errors import InputError
+from deeptimestream.features.count_features import CLOCK_FEATURES, check_modes, feature_count
+from deeptimestream.features.entities import OWNER_TABLES, Vocabularies, grouping_column
+from deeptimestream.log.schema import Kind
+from deeptimestream.ops.modes import DEFAULT_MODES, Modes
+from deeptimestream.storage.lazy import lazy
+
+EventType = Literal["clicks", "impressions"]
+
+
+@dataclass(frozen=True)
+class CounterSpec:
+    """Decaying counts of one type of event, by one or two keys.
+
+    A key is `user`, `item`, `category`, or a field such as `item:brand`, `user:city` or
+    `context:device`. A list is counted under its first value, and a number under its quantile.
+    """
+
+    keys: tuple[str, ...]
+    events: EventType = "clicks"
+    modes: Modes = DEFAULT_MODES  # the time scales
+    strays: int = 0  # how many of a key's oldest events its age may disregard as mis-dated
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.keys) <= 2 or "user" in self.keys[1:]:
+            raise InputError(f"A counter has one or two keys, any `user` first, not {self.keys}.")
+        if self.strays and self.is_personal:
+            raise InputError("A counter by user takes its age from the user's first event.")
+        check_modes(self.modes)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether it reads only the user's own events, which a caller may supply."""
+        return self.keys[0] == "user"
+
+    @lazy
+    def width(self) -> int:
+        return feature_count(self.modes)
+
+
+# The counters of a new model. Each counts clicks and, if the log has them, impressions. The key
+# `context` stands for each context column in turn. A counter whose keys a log lacks is left out.
+COUNTERS = (
+    CounterSpec(("user",)),
+    CounterSpec(("user", "item")),
+    CounterSpec(("user", "category")),
+    CounterSpec(("item",), strays=3),
+)
+FORMAT_1_COUNTERS = tuple(
+    map(CounterSpec, [("user",), ("user", "item"), ("user", "category"), ("item",)])
+)
+
+
+class FieldSpec(NamedTuple):
+    name: str
+    kind: Kind
+
+
+class FeatureSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")
+
+    fields: dict[str, tuple[FieldSpec, ...]]  # by embedding table
+    separate_fields: bool  # an embedding for each field, or else their sum for each table
+    counters: tuple[CounterSpec, ...]
+    history_modes: Modes = DEFAULT_MODES  # the time scales of the embedded history
+    max_history: int
+    separate_histories: bool  # no two queries share an embedded event
+    feedback_delay: int  # microseconds until a click is known
+
+    def changed(self, **values: object) -> Self:
+        return self.model_validate(dict(self) | values)
+
+    def vectors_in(self, table: str) -> int:
+        """How many embeddings a table gives each item, user or row."""
+        fields = len(self.fields.get(table, ()))
+        return fields if self.separate_fields else min(fields, 1)
+
+    @property
+    def query_counters(self) -> list[CounterSpec]:
+        """Those that all the candidates of a query share."""
+        return [counter for counter in self.counters if counter.keys == ("user",)]
+
+    @property
+    def candidate_counters(self) -> list[CounterSpec]:
+        return [counter for counter in self.counters if counter.keys != ("user",)]
+
+    @property
+    def count_widths(self) -> tuple[int, int]:
+        """The number of count features of a query, its clock included, and of a candidate."""
+        query, candidate = (
+            sum(counter.width for counter in group)
+            for group in (self.query_counters, self.candidate_counters)
+        )
+        return query + CLOCK_FEATURES * bool(self.counters), candidate
+
+    def candidate_columns(self) -> Iterator[tuple[CounterSpec, slice]]:
+        left = 0
+        for counter in self.candidate_counters:
+            yield counter, slice(left, left := left + counter.width)
+
+    def keys_of(self, owner: str) -> list[str]:
+        """The counters' keys that are attributes of the "user" or the "item", or "context"."""
+        keys = dict.fromkeys(key for counter in self.counters for key in counter.keys)
+        category = ["category"] if owner == "item" and "category" in keys else []
+        return category + [key for key in keys if key.startswith(f"{owner}:")]
+
+
+def fields_of(vocabularies: Vocabularies) -> dict[str, tuple[FieldSpec, ...]]:
+    return {
+        table: tuple(FieldSpec(field.name, field.kind) for field in vocabulary.fields)
+        for table, vocabulary in vocabularies.items()
+    }
+
+
+def counters_for(
+    vocabularies: Vocabularies, labelled: bool, templates: Iterable[CounterSpec] | None = None
+) -> tuple[CounterSpec, ...]:
+    """`COUNTERS`, or other `templates`, for the event types and the keys that a log has."""
+    meanings = _key_meanings(vocabularies)
+    event_types: list[EventType] = ["clicks", "impressions"] if labelled else ["clicks"]
+    return tuple(
+        replace(template, keys=keys, events=events)
+        for events, template in product(event_types, COUNTERS if templates is None else templates)
+        for keys in product(*(meanings.get(key, ()) for key in template.keys))
+    )
+
+
+def _key_meanings(vocabularies: Vocabularies) -> Mapping[str, list[str]]:
+    keys = ["user", "item", *["category"] * (grouping_column(vocabularies) is not None)]
+    for owner, table in OWNER_TABLES.items():
+        if table in vocabularies:
+            keys += [f"{owner}:{field.name}" for field in vocabularies[table].fields]
+    context = [key for key in keys if key.startswith("context:")]
+    return {key: [key] for key in keys} | {"context": context}
