@@ -1,4 +1,4 @@
-"""The users and items that a model has met, and the embedding rows that stand for each."""
+"""The users and items that a model knows, and the embedding rows that stand for each."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,8 @@ from deeptimestream.storage.arrays import Array, Growing, changes, digest, stabl
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.storage.disk import store_for
 
-UNKNOWN = -1  # the code of a user, item or category that was never met
+GROUPS = 100  # of items: few enough to pool their counts, and enough to tell tastes apart
+UNKNOWN = -1  # the code of a user, item or category that the model does not know
 ITEM_TABLES = ("item_id", "item_attributes")
 OWNER_TABLES = {"user": "profile", "item": "item_attributes", "context": "context"}
 Names: TypeAlias = Sequence[str] | pa.Array
@@ -41,8 +42,9 @@ def fit_vocabularies(log: EventLog, training: Array) -> dict[str, Vocabulary]:
 
 
 def _groups_worse(field: FieldVocabulary) -> tuple[bool, bool, float]:
-    """`category` groups items best, and failing that the attribute with nearest to 100 values."""
-    return field.kind == "numeric", field.name != "category", abs(np.log1p(len(field.values)) - 4.6)
+    """`category` groups items best, or else the attribute with nearest to `GROUPS` values."""
+    distance = abs(np.log((1 + len(field.values)) / GROUPS))
+    return field.kind == "numeric", field.name != "category", distance
 
 
 class Ids:

@@ -43,4 +43,4 @@ def load_vocabularies(path: Path) -> Vocabularies:
         fields.setdefault(field["table"], []).append(
             FieldVocabulary(field["name"], field["kind"], values)
         )
-    return {table: Vocabulary(own) for table, own in fields.items()}
+    return {table: Vocabulary(each) for table, each in fields.items()}

@@ -2,6 +2,9 @@
 
 Histories are jagged. Events are stored once, in runs of one user's consecutive clicks. A query is
 one user at one time, and sees a window on a run. Each candidate belongs to one query.
+
+No shape depends on a tensor's values, so a device can build a batch without reporting to the host.
+For the same shapes at every step, fill each part up: see `FixedCapacity`.
 """
 
 from collections.abc import Mapping

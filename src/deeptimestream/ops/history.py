@@ -70,6 +70,21 @@ class JaggedHistory:
         return table.index_select(0, rows.flatten()).unflatten(0, rows.shape), mask
 
 
+class FixedCapacity(JaggedHistory):
+    """The three sizes are upper bounds, so that every batch of a run can have the same shapes.
+
+    The last query and the last candidate are fillers, with a window of at least one event. That
+    window takes the spare pairs. The CPU kernels need exact sizes, and refuse this.
+    """
+
+    @lazy
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        place = torch.arange(self.query_pairs, device=self.start.device)
+        window = torch.searchsorted(self.offset, place, right=True) - 1
+        within = torch.minimum(place - self.offset[window], self.length[window] - 1)
+        return window, self.start[window] + within
+
+
 class EqualWindows(JaggedHistory):
     """Windows of one length, so that no shape depends on a tensor's values."""
 

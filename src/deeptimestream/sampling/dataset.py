@@ -141,7 +141,7 @@ class Dataset:
     def events(self, part: int) -> Array:
         """The events of a part that are samples."""
         events = self.store.where(
-            lambda own, sample: (own == part) & sample, self.part, self.is_sample
+            lambda parts, sample: (parts == part) & sample, self.part, self.is_sample
         )
         if not len(events):
             raise InputError(

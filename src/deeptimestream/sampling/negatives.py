@@ -37,14 +37,14 @@ class Negatives:
         catalogue = np.argsort(first_seen, kind="stable")[: (first_seen < NEVER).sum()]
         self._catalogue = frozen(catalogue, np.int32), first_seen[catalogue]
         self._pools: dict[int, tuple[Array, Array, Array]] = {}
-        # The items to avoid: each user's under the paper's protocol, otherwise each moment's.
+        # The items to avoid: all the user's under the paper's protocol, else those of that time.
         taken = clicks.item
         if self._paper:
             taken = store.take(taken, store.order(clicks.user, taken))
         self._taken = frozen(taken, np.int32)
 
     def draw(self, events: Array, count: int, seed: int, part: int, as_of: int = NEVER) -> Array:
-        """[events, count] items seen before `as_of`, or `NONE_LEFT`. No later `part` is looked at."""
+        """[events, count] items seen before `as_of`, or `NONE_LEFT`. No later `part` is read."""
         user, time = self._clicks.user[events], self._clicks.time[events]
         pool, pool_time = self._catalogue
         pool_user = np.empty(0)

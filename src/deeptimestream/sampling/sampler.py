@@ -174,7 +174,7 @@ class BatchSampler:
         return self.step(np.arange(0, runs, max(self.samples // _STATISTICS_SAMPLES, 1)), 0)
 
     def _augment(self, rows: Candidates, random: np.random.Generator) -> Candidates:
-        """Show the model what production will: strangers, and feeds that have stopped."""
+        """Show the model what production will: unknown ids, and feeds that have stopped."""
         run = np.cumsum(changes(rows.user)) - 1
         draw, staleness, weeks = random.random((3, run.max(initial=0) + 1))
         rows = rows._replace(user=np.where(draw[run] < HISTORY_DROPOUT, UNKNOWN, rows.user))

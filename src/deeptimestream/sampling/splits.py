@@ -22,7 +22,7 @@ def split_by_time(time: Array, store: ColumnStore = in_memory) -> Array:
 def split_by_last(
     user: Array, time: Array, user_ids: pa.Array, store: ColumnStore = in_memory
 ) -> Array:
-    """Each user's last moment tests. For some users, the one before it validates."""
+    """Test on each user's last timestamp, and for some users validate on the one before."""
     last, last_but_one = np.full((2, len(user_ids)), np.iinfo(np.int64).min)
     np.maximum.at(last, user, time)
     for block in store.blocks(len(user)):

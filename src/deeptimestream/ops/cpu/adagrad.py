@@ -21,8 +21,10 @@ def adagrad_step(
 
     def work(share: slice) -> None:
         # Threads share out the table's rows, in stretches, rather than the tokens.
-        own = np.flatnonzero((index >> 6) % parts == share.start)
-        _step(*table, index, own[stable_order(index[own])], gradient, float(rate), float(decay))
+        places = np.flatnonzero((index >> 6) % parts == share.start)
+        _step(
+            *table, index, places[stable_order(index[places])], gradient, float(rate), float(decay)
+        )
 
     run(work, [slice(part, part + 1) for part in range(parts)])
     increment_version([weight, squares])  # autograd cannot see a write through NumPy

@@ -60,8 +60,10 @@ class _Attention(torch.autograd.Function):
         weights = floats(int(length.sum()))
 
         def work(s: slice) -> None:
-            own = query[s], from_query[s], start[s], length[s], offset[s]
-            _forward(*own, keys, from_key, *network, *_scratch(length, on_product, second), weights)
+            windows = query[s], from_query[s], start[s], length[s], offset[s]
+            _forward(
+                *windows, keys, from_key, *network, *_scratch(length, on_product, second), weights
+            )
 
         run(work, split_windows(start, length, on_product.size + second.size, apart=False))
         output = torch.from_numpy(weights)

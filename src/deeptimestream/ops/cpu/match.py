@@ -32,8 +32,8 @@ def decayed_history_match(
     match, weights = floats(len(target), modes), floats(history.query_pairs)
 
     def work(s: slice) -> None:
-        own = first[s.start : s.stop + 1], *(column[s] for column in by_query)
-        _match(*shared, *own, floats(history.longest, modes), match, weights)
+        queries = first[s.start : s.stop + 1], *(column[s] for column in by_query)
+        _match(*shared, *queries, floats(history.longest, modes), match, weights)
 
     run(work, split_windows(start, length, _COST, apart=False))
     return torch.from_numpy(match), torch.from_numpy(weights)

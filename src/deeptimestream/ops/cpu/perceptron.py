@@ -66,7 +66,9 @@ class _Perceptron(torch.autograd.Function):
         arrays = [array(parameter) for parameter in parameters]
         weights, biases, alphas = arrays[0::3], arrays[1::3], arrays[2::3]
         # Copies, since the running figures move on before the backward pass.
-        dice = [np.array([a, *map(array, own)]) for a, own in zip(alphas, statistics, strict=True)]
+        dice = [
+            np.array([a, *map(array, each)]) for a, each in zip(alphas, statistics, strict=True)
+        ]
         inputs = [array(x), *(floats(len(x), len(bias)) for bias in biases)]
         affine = [*(floats(*after.shape) for after in inputs[1:-1]), inputs[-1]]
         transposed = [np.ascontiguousarray(weight.T) for weight in weights]
@@ -118,9 +120,9 @@ def _backward_rows(
     layer: tuple[Array, ...], share: Array, d_out: Array, d_x: Array, rows: slice
 ) -> list[Array]:
     x, weight, dice, affine = layer
-    own = [zeros(*weight.shape), zeros(1, len(weight)), zeros(*dice.shape)]
-    _backward(x[rows], weight, dice, affine[rows], share, d_out[rows], d_x[rows], *own)
-    return own
+    sums = [zeros(*weight.shape), zeros(1, len(weight)), zeros(*dice.shape)]
+    _backward(x[rows], weight, dice, affine[rows], share, d_out[rows], d_x[rows], *sums)
+    return sums
 
 
 @inline

@@ -68,10 +68,10 @@ class _Recurrence(torch.autograd.Function):
         d_out, d_inputs, d_scale = array(gradient), zeros(*inputs.shape), floats(len(scale))
 
         def work(s: slice) -> list[Array]:
-            own = [zeros(*weight.shape), zeros(*bias.shape)]
-            gradients = d_out, d_inputs, d_scale, *own
+            sums = [zeros(*weight.shape), zeros(*bias.shape)]
+            gradients = d_out, d_inputs, d_scale, *sums
             _backward(_longest_first(length, s), *shared, weight, states, ctx.attends, *gradients)
-            return own
+            return sums
 
         d_weight, d_bias = summed(
             run(work, split_windows(start, length, 5 * weight.size, apart=True))
@@ -86,12 +86,12 @@ def _longest_first(length: Array, share: slice) -> Array:
 
 
 @inline
-def _gates(inputs: Array, event: int, own: Array, row: int, column: int) -> tuple[Lanes, ...]:
+def _gates(inputs: Array, event: int, hidden: Array, row: int, column: int) -> tuple[Lanes, ...]:
     """Both tables have three rows, a gate each, for every event or window."""
     event, row = 3 * event, 3 * row
-    reset = sigmoid(load(inputs, event + RESET, column) + load(own, row + RESET, column))
-    update = sigmoid(load(inputs, event + UPDATE, column) + load(own, row + UPDATE, column))
-    recalled = load(own, row + PROPOSAL, column)
+    reset = sigmoid(load(inputs, event + RESET, column) + load(hidden, row + RESET, column))
+    update = sigmoid(load(inputs, event + UPDATE, column) + load(hidden, row + UPDATE, column))
+    recalled = load(hidden, row + PROPOSAL, column)
     proposal = 2 * sigmoid(2 * (load(inputs, event + PROPOSAL, column) + reset * recalled)) - 1
     return reset, update, recalled, proposal
 
@@ -124,13 +124,13 @@ def _forward(
     final: Array,
 ) -> None:
     size = inputs.shape[1]
-    own = np.empty((TILE, 3 * size), dtype=np.float32)
-    own_gates = own.reshape(3 * TILE, size)
+    hidden = np.empty((TILE, 3 * size), dtype=np.float32)
+    hidden_gates = hidden.reshape(3 * TILE, size)
     for top in range(0, len(order), TILE):
         windows, state = order[top : top + TILE], np.zeros((TILE, size), dtype=np.float32)
         for step in range(length[windows[0]]):
             running = _still_running(windows, length, step)
-            multiply(own, state[:running], weight_t, bias)
+            multiply(hidden, state[:running], weight_t, bias)
             for column in range(0, size, LANES):
                 for row in range(running):
                     window = windows[row]
@@ -138,7 +138,7 @@ def _forward(
                     _prefetch_gates(inputs, start[window] + step + 1, column)
                     prefetch(states, pair + 1, column)
                     _, update, _, proposal = _gates(
-                        inputs, start[window] + step, own_gates, row, column
+                        inputs, start[window] + step, hidden_gates, row, column
                     )
                     old = load(state, row, column)
                     new = old + (scale[pair] if len(scale) else _ONE) * update * (proposal - old)
@@ -170,8 +170,8 @@ def _backward(
     d_bias: Array,
 ) -> None:
     size = inputs.shape[1]
-    own = np.empty((TILE, 3 * size), dtype=np.float32)
-    own_gates, state = own.reshape(3 * TILE, size), np.empty((TILE, size), dtype=np.float32)
+    hidden = np.empty((TILE, 3 * size), dtype=np.float32)
+    hidden_gates, state = hidden.reshape(3 * TILE, size), np.empty((TILE, size), dtype=np.float32)
     d_attention = np.empty((TILE, LANES), dtype=np.float32)
     for top in range(0, len(order), TILE):
         windows, d_state = order[top : top + TILE], np.zeros((TILE, size), dtype=np.float32)
@@ -186,16 +186,16 @@ def _backward(
                         load(states, offset[windows[row]] + step - 1, column) if step else splat(0)
                     )
                     store(state, row, column, before)
-            multiply(own, state[:running], weight_t, bias)
+            multiply(hidden, state[:running], weight_t, bias)
             # Columns go outside: a load that overlaps a masked store just before it would stall.
-            for column in range(0, size, LANES):  # `own` becomes its own gradient
+            for column in range(0, size, LANES):  # `hidden` becomes its own gradient
                 for row in range(running):
                     pair, event = offset[windows[row]] + step, start[windows[row]] + step
                     _prefetch_gates(inputs, event - 1, column)
                     _prefetch_gates(d_inputs, event - 1, column)
                     prefetch(states, pair - 2, column)
                     reset, update, recalled, proposal = _gates(
-                        inputs, event, own_gates, row, column
+                        inputs, event, hidden_gates, row, column
                     )
                     attention, d = scale[pair] if attends else _ONE, load(d_state, row, column)
                     if not attends:
@@ -209,9 +209,9 @@ def _backward(
                         d_attention, row, 0, moved + load(d_attention, row, 0) if column else moved
                     )
                     store(d_state, row, column, d - d * attention * update)
-                    store(own_gates, 3 * row + RESET, column, d_reset)
-                    store(own_gates, 3 * row + UPDATE, column, d_update)
-                    store(own_gates, 3 * row + PROPOSAL, column, d_proposal * reset)
+                    store(hidden_gates, 3 * row + RESET, column, d_reset)
+                    store(hidden_gates, 3 * row + UPDATE, column, d_update)
+                    store(hidden_gates, 3 * row + PROPOSAL, column, d_proposal * reset)
                     accumulate(d_inputs, 3 * event + RESET, column, d_reset)
                     accumulate(d_inputs, 3 * event + UPDATE, column, d_update)
                     accumulate(d_inputs, 3 * event + PROPOSAL, column, d_proposal)
@@ -220,7 +220,7 @@ def _backward(
             for column in range(0, 3 * size, LANES):
                 d_shift = splat(0)
                 for row in range(running):
-                    d_shift += load(own, row, column)
+                    d_shift += load(hidden, row, column)
                 accumulate(d_bias, 0, column, d_shift)
-            multiply(d_weight, own[:running].T, state[:running], d_weight)
-            multiply(d_state, own[:running], weight, d_state)
+            multiply(d_weight, hidden[:running].T, state[:running], d_weight)
+            multiply(d_state, hidden[:running], weight, d_state)

@@ -43,9 +43,9 @@ class _SoftmaxLoss(torch.autograd.Function):
         )
 
         def work(s: slice) -> list[Array]:
-            own = [zeros(1), zeros(*negatives_t.shape)]
-            _loss(vector[s], positive[s], negatives, negatives_t, d_vector[s], d_positive[s], *own)
-            return own
+            sums = [zeros(1), zeros(*negatives_t.shape)]
+            _loss(vector[s], positive[s], negatives, negatives_t, d_vector[s], d_positive[s], *sums)
+            return sums
 
         loss, d_negatives_t = summed(run(work, split_rows(len(vector), 3 * negatives.size)))
         gradients = torch.from_numpy(d_vector), torch.from_numpy(d_positive), d_negatives_t.T
@@ -75,7 +75,7 @@ def _loss(
     for top in range(0, len(vector), TILE):
         end = min(top + TILE, len(vector))
         multiply(logits, vector[top:end], negatives_t, None)
-        for row in range(top, end):  # logits become their own gradient
+        for row in range(top, end):  # logits become their sums gradient
             right = dot(vector, row, positive, row)
             peaks, masses = splat(right), splat(0)
             for column in range(0, len(negatives), LANES):
