@@ -163,7 +163,7 @@ def test_rank_prints_the_best_items():
     assert list(zip(found["items"], found["scores"], strict=True)) == expected
     stranger = succeed("rank model --user nobody")
     assert len(stranger.out.splitlines()) == 10
-    assert "newcomer" in stranger.err
+    assert "unknown user" in stranger.err
 
 
 def test_context_is_named_in_any_letter_case_and_spacing():

@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `dts --help` does not wait for PyTorch.
-_HOMES = {
+_MODULES = {
     "EventLog": "log.event_log",
     "LiveScorer": "serving.scorer",
     "Model": "model.model",
@@ -56,6 +56,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("deeptimestream.nn")
-    if name in _HOMES:
-        return getattr(import_module(f"deeptimestream.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"deeptimestream.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'deeptimestream' has no attribute {name!r}")

@@ -38,46 +38,68 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    base: BaseChoice = Field("din", description="The base model; own needs Python.")
-    dynamics: Dynamics = Field("jump", description="The time stream; none is the base alone.")
-    fusion: Fusion = Field("add", description="How the stream joins the embeddings.")
+    base: BaseChoice = Field("din", description="The base model; own is a custom one, in Python.")
+    dynamics: Dynamics = Field(
+        "jump", description="How the time stream evolves; none trains the base alone."
+    )
+    fusion: Fusion = Field(
+        "add", description="How the time stream is combined with the embeddings."
+    )
     embedding_size: int = Field(18, ge=1, le=512, description="Width of one embedding.")
     fields: Literal["auto", "summed", "separate"] = Field(
-        "auto", description="Sum attributes' embeddings, or keep each apart; auto asks the base."
+        "auto", description="Sum attribute embeddings or keep them apart; auto goes by the base."
     )
-    max_history: int = Field(100, ge=1, le=10_000, description="Clicks that the model sees.")
-    item_stream: bool = Field(True, description="Let jump see items' recent traffic.")
+    max_history: int = Field(
+        100, ge=1, le=10_000, description="Most recent clicks in a user's history."
+    )
+    item_stream: bool = Field(True, description="Give jump dynamics each item's recent traffic.")
     feedback_delay: Annotated[float, BeforeValidator(_seconds)] = Field(
         0.0, ge=0, le=1e9, description="How long a click takes to be known: seconds, or 5m, 2h, 1d."
     )
 
-    split: Literal["time", "last"] = Field("time", description="Which events test.")
+    split: Literal["time", "last"] = Field(
+        "time", description="Hold out the newest events (time), or each user's last ones (last)."
+    )
     negatives: Literal["uniform", "concurrent"] = Field(
-        "uniform", description="Where a log of clicks alone gets its negatives."
+        "uniform",
+        description="For a log of clicks alone: sample from all items, or from concurrent clicks.",
     )
     protocol: Literal["default", "paper"] = Field(
-        "default", description="paper: the split, ties and negatives of the DIN code."
+        "default", description="paper copies the split, ties and negatives of DIN's original code."
     )
     leak_check: bool = Field(True, description="Refuse a log that gives its own labels away.")
 
-    train_negatives: int = Field(1, ge=1, le=1000, description="Negatives for each positive.")
+    train_negatives: int = Field(
+        1, ge=1, le=1000, description="Negatives sampled for each click in training."
+    )
     guide_weight: float = Field(0.5, ge=0, description="λ, the weight of the guide loss.")
     time_free_guide: bool = Field(
-        False, description="A control: the guide loss learns from histories and never sees time."
+        False, description="For ablations: compute the guide loss from histories, without time."
     )
     epochs: int = Field(20, ge=0, description="The most passes over the training period.")
-    patience: int = Field(3, ge=1, description="Epochs without a better validation figure.")
+    patience: int = Field(
+        3, ge=1, description="Stop after this many epochs with no gain on validation."
+    )
     batch_size: int | None = Field(
-        None, ge=1, description="Samples a step; by default it grows with the log."
+        None, ge=1, description="Samples in each step; by default it grows with the log."
     )
-    learning_rate: float = Field(0.01, gt=0, description="Adam's, for the dense layers.")
-    embedding_rate: float = Field(0.1, gt=0, description="Row-wise Adagrad's, for embeddings.")
-    embedding_decay: float = Field(3.0, ge=0, description="L2 weight on each use of an embedding.")
-    id_dropout: float = Field(0.05, ge=0, lt=1, description="Share of ids trained as unknown.")
+    learning_rate: float = Field(
+        0.01, gt=0, description="Learning rate of the dense layers (Adam)."
+    )
+    embedding_rate: float = Field(
+        0.1, gt=0, description="Learning rate of the embeddings (row-wise Adagrad)."
+    )
+    embedding_decay: float = Field(3.0, ge=0, description="L2 penalty on each use of an embedding.")
+    id_dropout: float = Field(
+        0.05, ge=0, lt=1, description="Share of ids replaced by the unknown id in training."
+    )
     recency: float = Field(
-        3.0, ge=0, le=20, description="The newest rows weigh exp(this) times the oldest."
+        3.0,
+        ge=0,
+        le=20,
+        description="The newest training rows weigh exp(recency) times the oldest.",
     )
-    seed: int = Field(0, ge=0, lt=2**63, description="Reproduces the run.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Random seed; the same one reproduces a run.")
 
     @property
     def has_test_period(self) -> bool:
@@ -92,7 +114,7 @@ class Settings(BaseModel):
 
     @classmethod
     def of(cls, /, **values: Any) -> Self:
-        """Like the constructor, with mistakes put in users' terms."""
+        """Like the constructor, but a bad name or value raises `InputError`."""
         try:
             return cls(**values)
         except ValidationError as error:

@@ -7,5 +7,5 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With what a terminal would obey spelled out, as `\\x1b`, except the characters in `keep`."""
+    """The text with control characters escaped, as `\\x1b`, except those in `keep`."""
     return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)

@@ -45,13 +45,16 @@ def compare(
     read: Reader,
     settings: dict[str, Any],
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where to write, or a comparison to carry on.")
+        Path,
+        typer.Option(metavar="DIR", help="The folder to write. Finished runs in it are reused."),
     ],
     bases: Annotated[list[str] | None, _several("--bases", "din")] = None,
     dynamics: Annotated[
         list[str] | None, _several("--dynamics", "neural jump", " none is always included.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each model.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Seeds to train each model with.")
+    ] = 3,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:

@@ -13,11 +13,11 @@ from deeptimestream.storage.outputs import locked
 from deeptimestream.units import HOUR, format_time
 
 _LOG, _MODEL = "simulated_events.csv", "model"
-_RECEIPT = ".dts-demo"  # by which a later demo tells its own files from the user's
+_CHECKSUMS = ".dts-demo"  # of the demo's files, so that a later demo replaces no others
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("demo"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("demo"),
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate a log, train on it with and without time, and rank for one user by day and night."""
@@ -27,10 +27,10 @@ def demo(
     from deeptimestream.reading import read_events, write_table
     from deeptimestream.training.train import train
 
-    files, receipt = [out / _LOG, out / _MODEL / MARKER], out / _RECEIPT
+    files, checksums = [out / _LOG, out / _MODEL / MARKER], out / _CHECKSUMS
     check_replaceable(out / _MODEL, MARKER)
     with locked(out / _MODEL), locked(out / _LOG):
-        _check_ours(files, receipt)
+        _check_written_by_demo(files, checksums)
         events = simulate(drift=0, trends=0.3).table()
         log = read_events(events)
         note(f"Simulated {len(log):,} clicks. Each user has one topic by day and another by night.")
@@ -40,7 +40,7 @@ def demo(
         model = train(log, epochs=4)
         model.save(out / _MODEL)
         write_table(events, out / _LOG)
-        receipt.write_text(" ".join(str(checksum_of(file)) for file in files))
+        checksums.write_text(" ".join(str(checksum_of(file)) for file in files))
 
     results = {"DIN": base.metrics["test"], "DIN + time stream": model.metrics["test"]}
     if as_json:
@@ -57,8 +57,8 @@ def demo(
     note(f"The report is {out / _MODEL / 'report.html'}")
 
 
-def _check_ours(files: list[Path], receipt: Path) -> None:
-    written = receipt.read_text().split() if receipt.is_file() else []
+def _check_written_by_demo(files: list[Path], checksums: Path) -> None:
+    written = checksums.read_text().split() if checksums.is_file() else []
     for file in files:
         if file.exists() and str(checksum_of(file)) not in written:
             raise InputError(

@@ -13,24 +13,26 @@ from deeptimestream.errors import InputError, StaleCountsWarning
 from deeptimestream.terminal import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
-SideTable = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of newcomers.")]
+NewItems = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new items.")]
+NewUsers = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new users.")]
 NewerEvents = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="Events newer than the model's log.")
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Newer events, to add to histories and counts."),
 ]
 
 
 def evaluate(
     folder: ModelFolder,
     events: Annotated[list[Path], typer.Argument(help="The training log, or newer events.")],
-    items: SideTable = None,
-    users: SideTable = None,
+    items: NewItems = None,
+    users: NewUsers = None,
     frozen: Annotated[
-        bool, typer.Option("--frozen", help="Stop counts and histories where these events begin.")
+        bool, typer.Option("--frozen", help="Do not add these events to counts and histories.")
     ] = False,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure a model on those of the events that it has not learned from."""
+    """Print a model's metrics on the given events, leaving out those it was trained on."""
     from deeptimestream.model.model import load
 
     model = load(folder, device)
@@ -44,7 +46,9 @@ def evaluate(
 
 def predict(
     folder: ModelFolder,
-    candidates: Annotated[Path, typer.Argument(help="Rows of user, item, time and context.")],
+    candidates: Annotated[
+        Path, typer.Argument(help="A table of user, item, time and any context.")
+    ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file to write.")],
     events: NewerEvents = None,
     device: Device = "cpu",
@@ -73,13 +77,15 @@ def predict(
 
 def rank(
     folder: ModelFolder,
-    user: Annotated[str, typer.Option(metavar="ID", help="The user.")],
+    user: Annotated[str, typer.Option(metavar="ID", help="The user to rank for.")],
     at: Annotated[
-        str | None, typer.Option(metavar="TIME", help="By default, just after the newest event.")
+        str | None,
+        typer.Option(metavar="TIME", help="When to rank; by default, just after the newest event."),
     ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="K", help="How many items.")] = 10,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="How many items to print.")] = 10,
     context: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="The request's context.")
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A context value of the request; may be repeated."),
     ] = None,
     events: NewerEvents = None,
     device: Device = "cpu",
@@ -98,11 +104,11 @@ def rank(
         model = model.with_events(events)
     if at is None and (strays := find_strays(model.log)) and strays.late:
         note(
-            f"Ranking at {format_time(model.newest_event)}: {strays.late:,} later events are too few "
-            "and too far ahead to trust. Pass --at to rank after them."
+            f"Ranking at {format_time(model.newest_event)}: {strays.late:,} later events are "
+            "too few and too far ahead to trust. Pass --at to rank after them."
         )
     if model.feature_store.entities.users.code_of(as_id(user, "--user")) < 0:
-        note(f"User {user!r} is not in the log, so this is the ranking for a newcomer.")
+        note(f"User {user!r} is not in the log, so this is the ranking for an unknown user.")
     ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]
     if as_json:

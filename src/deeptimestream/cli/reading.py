@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deeptimestream.cli.output import note, show, show_json
-from deeptimestream.log.schema import DateOrder, Decimal, TimeUnit
+from deeptimestream.log.schema import DateOrder, DecimalMark, TimeUnit
 from deeptimestream.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,35 +32,36 @@ _EVENTS = Parameter(
     "events",
     Parameter.POSITIONAL_OR_KEYWORD,
     annotation=Annotated[
-        list[Path], typer.Argument(help="Event files, or a folder of them or of a public data set.")
+        list[Path],
+        typer.Argument(help="Event files, a folder of them, or a public data set's folder."),
     ],
 )
 _OPTIONS = (
     _option("items", Path | None, "FILE", "Table of item attributes."),
     _option("users", Path | None, "FILE", "Table of user attributes."),
     _option("context", _Names, "COLUMNS", "Event columns that are known before the click."),
-    _option("user_col", str | None, "COLUMN", "The user id, if it is not recognised."),
-    _option("item_col", str | None, "COLUMN", "The item id, if it is not recognised."),
-    _option("time_col", str | None, "COLUMN", "The time, if it is not recognised."),
-    _option("label_col", str | None, "COLUMN", "The 0/1 label, if it is not recognised."),
-    _option("no_label", bool, None, "Every row is a click.", default=False),
-    _option("click_if", str | None, "TEST", "Make the label, as in 'rating >= 4'."),
-    _option("keep_if", str | None, "TEST", "Filter rows, as in 'event in (view, click)'."),
-    _option("timezone", str, "ZONE", "Zone of times that have no offset.", default="UTC"),
+    _option("user_col", str | None, "COLUMN", "The user id column, if it is not recognised."),
+    _option("item_col", str | None, "COLUMN", "The item id column, if it is not recognised."),
+    _option("time_col", str | None, "COLUMN", "The time column, if it is not recognised."),
+    _option("label_col", str | None, "COLUMN", "The 0/1 label column, if it is not recognised."),
+    _option("no_label", bool, None, "Treat every row as a click.", default=False),
+    _option("click_if", str | None, "TEST", "Which rows are clicks, as in 'rating >= 4'."),
+    _option("keep_if", str | None, "TEST", "Which rows to keep, as in 'event in (view, click)'."),
+    _option("timezone", str, "ZONE", "Time zone of times that have no offset.", default="UTC"),
     _option("date_order", DateOrder | None, None, "How to read 01/02/2027."),
     _option(
         "time_unit",
         TimeUnit | None,
         "UNIT",
-        "Of times that are numbers: s, ms, us, ns, spreadsheet-days, or a form such as yymmddhh.",
+        "Unit of numeric times: s, ms, us, ns, spreadsheet-days, or a form such as yymmddhh.",
     ),
-    _option("decimal", Decimal | None, None, "The decimal mark, to read 1,234."),
+    _option("decimal", DecimalMark | None, None, "The decimal mark, where 1,234 is ambiguous."),
     _option("item_columns", _Names, "COLUMNS", "Use only these columns of --items."),
     _option("user_columns", _Names, "COLUMNS", "Use only these columns of --users."),
     _option("categorical", _Names, "COLUMNS", "Features to read as categories."),
     _option("numeric", _Names, "COLUMNS", "Features to read as numbers."),
     _option("multi", _Names, "COLUMNS", "Features with several values in a cell."),
-    _option("memory_limit", str | None, "SIZE", "Join on disk past this size, as in 2GB."),
+    _option("memory_limit", str | None, "SIZE", "Work on disk past this much memory, as in 2GB."),
 )
 
 
@@ -93,8 +94,8 @@ def reads_events(command: Callable[..., None]) -> Callable[..., None]:
         }
         command(read=Reader(events, given), **arguments)
 
-    own = signature(command).parameters.values()
-    kept = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own if each.name != "read"]
+    declared = signature(command).parameters.values()
+    kept = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in declared if each.name != "read"]
     parameters = [_EVENTS, *kept, *_OPTIONS]
     wrapper.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -107,7 +108,7 @@ def _format_lines(lines: Iterable[tuple[str, str]]) -> str:
 
 
 def note_understood(log: "EventLog", settings: dict[str, Any]) -> None:
-    """The short form of `dts inspect`, for a run with these settings."""
+    """Print the short form of `dts inspect` to standard error, for these settings."""
     from deeptimestream.reading import describe
 
     by_time = Settings.of(**settings).has_test_period
@@ -116,7 +117,7 @@ def note_understood(log: "EventLog", settings: dict[str, Any]) -> None:
 
 @reads_events
 def inspect(read: Reader, as_json: JsonFlag = False) -> None:
-    """Show what is understood of a log: its columns, counts and times."""
+    """Show how a log is read: the role of each column, its counts and its time span."""
     from deeptimestream.evaluation.leaks import find_leak
     from deeptimestream.reading import describe
 
@@ -130,7 +131,9 @@ def inspect(read: Reader, as_json: JsonFlag = False) -> None:
 
 def datasets(
     name: Annotated[str | None, typer.Argument(help="The data set to download.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Its folder, in place of the cache.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Download to this folder, not to the cache.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the public data sets, or download one and print its folder."""

@@ -17,14 +17,16 @@ _PANEL = "Running"
 Out = Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")]
 Resume = Annotated[
     bool,
-    typer.Option("--resume", help="Carry on from a checkpoint, if any.", rich_help_panel=_PANEL),
+    typer.Option(
+        "--resume", help="Resume from the last checkpoint, if there is one.", rich_help_panel=_PANEL
+    ),
 ]
 CheckpointEvery = Annotated[
     int | None,
     typer.Option(
         min=1,
         metavar="STEPS",
-        help="By default, as often as costs 2% of the time.",
+        help="Steps between checkpoints; by default, spaced to cost 2% of the time.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -45,7 +47,7 @@ class CommandContext:
 def working_on(
     out: Path, inputs: list[Path], tensorboard: Path | None, resume: bool, memory_limit: str | None
 ) -> Iterator[CommandContext]:
-    """Lock `out`. The run folder outlives the block only if that fails with something to resume."""
+    """Lock `out`. The run folder is kept only if the block fails and leaves a checkpoint."""
     from deeptimestream.evaluation.record import CURVES
     from deeptimestream.model.folder import MARKER
     from deeptimestream.storage.disk import scratch
@@ -65,7 +67,7 @@ def working_on(
         if checkpoints_in(folder) and not resume:
             note(f"Starting afresh. To use the checkpoint in {folder}, stop now and add --resume.")
         try:
-            if out.exists():  # whoever may not read it may not read its successor's checkpoints
+            if out.exists():  # the model may be private, so keep the checkpoints private
                 folder.mkdir(exist_ok=True)
                 folder.chmod(0o700)
             yield context
@@ -82,7 +84,7 @@ def working_on(
 
 
 def _run_folder(out: Path) -> Path:
-    """Beside the output, unless that is another disk, or not ours to write in."""
+    """The folder for checkpoints: beside `out`, or inside it if its parent cannot be used."""
     beside, inside = Path(f"{out}.run"), out / RUN_INSIDE
     if beside.exists() or not out.exists():
         return beside

@@ -19,28 +19,40 @@ def _limit(meaning: str, least: float = 1) -> typer.models.OptionInfo:
 
 def serve(
     folder: ModelFolder,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Address to listen on. Any but loopback needs --token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")
+    ] = 8000,
     state: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where events are kept across restarts.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder that keeps events across restarts."),
     ] = None,
     token: Annotated[
-        str | None, typer.Option(envvar="DTS_TOKEN", help="The bearer token that callers send.")
+        str | None,
+        typer.Option(envvar="DTS_TOKEN", help="The bearer token that callers must send."),
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="Threads for one request's scores.")] = 1,
+    threads: Annotated[int, typer.Option(min=1, help="Threads used to score one request.")] = 1,
     device: Device = "cpu",
-    max_body_bytes: Annotated[int, _limit("Size of a request.")] = Limits.body_bytes,
-    max_candidates: Annotated[int, _limit("Items to score or return.")] = Limits.candidates,
-    max_history: Annotated[int, _limit("Events in a caller's history.")] = Limits.history,
-    max_events: Annotated[int, _limit("Events in a request.")] = Limits.events,
-    max_waiting: Annotated[int, _limit("Requests in each queue.")] = Limits.waiting,
+    max_body_bytes: Annotated[int, _limit("Size of a request's body.")] = Limits.body_bytes,
+    max_candidates: Annotated[
+        int, _limit("Items to score or return in one request.")
+    ] = Limits.candidates,
+    max_history: Annotated[
+        int, _limit("Events in the history sent with a request.")
+    ] = Limits.history,
+    max_events: Annotated[int, _limit("Events posted in one request.")] = Limits.events,
+    max_waiting: Annotated[int, _limit("Requests waiting in each queue.")] = Limits.waiting,
     max_wait_seconds: Annotated[
-        float, _limit("Time in a queue, or to send a request.", 0.001)
+        float, _limit("Time for a request to wait in a queue, or to arrive.", 0.001)
     ] = Limits.wait_seconds,
     max_header_bytes: Annotated[int, _limit("Size of a request's headers.")] = Limits.header_bytes,
-    max_idle_seconds: Annotated[int, _limit("Keep-alive between requests.")] = Limits.idle_seconds,
+    max_idle_seconds: Annotated[
+        int, _limit("Time that an idle connection stays open.")
+    ] = Limits.idle_seconds,
 ) -> None:
-    """Score over HTTP, and take events as they happen."""
+    """Serve a model over HTTP: score requests, and accept live events."""
     import torch
 
     from deeptimestream.model.model import load

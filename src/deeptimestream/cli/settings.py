@@ -13,7 +13,7 @@ from deeptimestream.errors import InputError
 from deeptimestream.settings import Settings
 
 Command = Callable[..., None]
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")]
 _PANEL = "Settings"
 
 
@@ -29,10 +29,12 @@ def _setting(name: str) -> Parameter:
     return _parameter(name, str if name == "feedback_delay" else field.annotation, option)
 
 
-def takes_settings(*but: str) -> Callable[[Command], Command]:
-    """Replace a command's parameter `settings` by options. It receives those that were given."""
-    names = [name for name in Settings.model_fields if name not in but]
-    config = typer.Option(help="A TOML file of settings; options win.", rich_help_panel=_PANEL)
+def takes_settings(*excluded: str) -> Callable[[Command], Command]:
+    """Replace a command's parameter `settings` by options. It gets a dict of those given."""
+    names = [name for name in Settings.model_fields if name not in excluded]
+    config = typer.Option(
+        help="A TOML file of settings; options override it.", rich_help_panel=_PANEL
+    )
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -42,8 +44,10 @@ def takes_settings(*but: str) -> Callable[[Command], Command]:
             Settings.of(**settings)  # a mistake should not wait for the log to be read
             command(settings=settings, **arguments)
 
-        own = [each for each in signature(command).parameters.values() if each.name != "settings"]
-        parameters = [*own, _parameter("config", Path, config), *map(_setting, names)]
+        declared = [
+            each for each in signature(command).parameters.values() if each.name != "settings"
+        ]
+        parameters = [*declared, _parameter("config", Path, config), *map(_setting, names)]
         wrapper.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
         return wrapper

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deeptimestream.cli.models import ModelFolder, SideTable
+from deeptimestream.cli.models import ModelFolder, NewItems, NewUsers
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_on
@@ -49,7 +49,7 @@ def train(
         Path | None, typer.Option(metavar="MODEL", help="Start from this trained model.")
     ] = None,
     refit: Annotated[
-        bool, typer.Option("--refit", help="After testing, learn from the newest events too.")
+        bool, typer.Option("--refit", help="After testing, train on the held-out events too.")
     ] = False,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
@@ -95,23 +95,27 @@ def train(
 
 def update(
     folder: ModelFolder,
-    events: Annotated[list[Path], typer.Argument(help="New events. They may overlap the old.")],
+    events: Annotated[
+        list[Path], typer.Argument(help="New events. Repeats of known ones count once.")
+    ],
     out: Out,
-    items: SideTable = None,
-    users: SideTable = None,
+    items: NewItems = None,
+    users: NewUsers = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="Adam's; by default, the model's own.")
+        float | None,
+        typer.Option(help="Learning rate of the dense layers; by default, as in training."),
     ] = None,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
     memory_limit: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Sort on disk past this size, as in 2GB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Work on disk past this much memory, as in 2GB."),
     ] = None,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure a model on new events, then let it learn from them."""
+    """Evaluate a model on new events, then train it further on them."""
     from deeptimestream.reading import describe
     from deeptimestream.training.update import update
 

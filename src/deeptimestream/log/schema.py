@@ -11,7 +11,7 @@ TimeUnit = Literal[
     "yyyymm", "yyyymmdd", "yyyymmddhh", "yyyymmddhhmm", "yyyymmddhhmmss",
     "yymmdd", "yymmddhh", "yymmddhhmm", "yymmddhhmmss",
 ]  # fmt: skip
-Decimal = Literal["point", "comma"]
+DecimalMark = Literal["point", "comma"]
 
 
 class Schema(BaseModel):
@@ -31,14 +31,14 @@ class Schema(BaseModel):
     keep_if: str | None = None
     date_order: DateOrder | None = None
     time_unit: TimeUnit | None = None  # None: told from the size of each number
-    decimal: Decimal | None = None  # None: told from each column's values
+    decimal: DecimalMark | None = None  # None: told from each column's values
 
     ignored: dict[str, list[str]] = {}  # unused columns of "events", "users" and "items"
     repeated_rows: int = 0  # left out, as another of several overlapping files had them
     filtered_rows: int = 0  # rows that `keep_if` left out
 
     count_copies: bool = False  # identical rows of one file are separate events: see `repeats`
-    decimal_marks: dict[str, Decimal] = {}  # that training found, as for "item:price"
+    decimal_marks: dict[str, DecimalMark] = {}  # that training found, as for "item:price"
 
     @property
     def feature_kinds(self) -> dict[str, Kind]:
@@ -50,5 +50,5 @@ class Schema(BaseModel):
         }
         return {f"{o}:{name}": kind for o, kinds in owners.items() for name, kind in kinds.items()}
 
-    def mark_of(self, feature: str) -> Decimal | None:
+    def mark_of(self, feature: str) -> DecimalMark | None:
         return self.decimal_marks.get(feature, self.decimal)

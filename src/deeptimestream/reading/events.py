@@ -14,7 +14,7 @@ from deeptimestream.errors import InputError
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.prepared import open_prepared
 from deeptimestream.log.repeats import needs_copies_counted
-from deeptimestream.log.schema import DateOrder, Decimal, Kind, Schema, TimeUnit
+from deeptimestream.log.schema import DateOrder, DecimalMark, Kind, Schema, TimeUnit
 from deeptimestream.reading.assembly import (
     NumberedIds,
     assemble,
@@ -55,7 +55,7 @@ def read_events(
     timezone: str = "UTC",
     date_order: DateOrder | None = None,
     time_unit: TimeUnit | None = None,
-    decimal: Decimal | None = None,
+    decimal: DecimalMark | None = None,
     item_columns: Sequence[str] | None = None,
     user_columns: Sequence[str] | None = None,
     categorical: Sequence[str] = (),
@@ -68,7 +68,7 @@ def read_events(
 
     Each source is a path, several paths, a folder, a pandas, Polars or Arrow table, a dict of
     columns or a list of dicts. The options are those of `dts inspect`. Large files are
-    worked through on disk, in `TMPDIR`. With `folder`, any source is, and there.
+    processed on disk, in `TMPDIR`. With `folder`, every source is processed on disk there.
     """
     given, defaults = locals(), read_events.__kwdefaults__ or {}
     changed = [name for name, default in defaults.items() if given[name] is not default]
@@ -116,9 +116,8 @@ def read_events(
             found = number_entities(space, events, owner, side)
             is_vetted = all(roles.sheet.allowed is not None for roles in logs)  # by a public layout
             entities[owner] = replace(found, on_events={}) if is_vetted else found
-            kinds[f"{owner}_attributes"] = used = _attribute_kinds(
-                space, owner, found, side, forced
-            )
+            used = _attribute_kinds(space, owner, found, side, forced)
+            kinds[f"{owner}_attributes"] = used
             if side:
                 refuse_unmatched(owner, found, side)
                 ignored[f"{owner}s"] = side.ignored + [n for n in side.texts if n not in used]

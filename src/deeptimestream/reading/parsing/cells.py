@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
-from deeptimestream.log.schema import Decimal, Kind
+from deeptimestream.log.schema import DecimalMark, Kind
 from deeptimestream.reading.limits import MAX_CELL_VALUES, MAX_ID_LENGTH
 from deeptimestream.reading.parsing.names import key
 
@@ -148,7 +148,7 @@ def readings(cell: str) -> dict[str, float]:
     return {mark: float(plain[mark]) for mark, form in _NUMBER.items() if form.fullmatch(bare)}
 
 
-def number(cell: str, decimal: Decimal | None = None) -> float | None:
+def number(cell: str, decimal: DecimalMark | None = None) -> float | None:
     if cell.lower() in MISSING:
         return None
     found = readings(cell)

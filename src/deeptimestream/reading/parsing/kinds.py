@@ -10,12 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
-from deeptimestream.log.schema import Decimal, Kind
+from deeptimestream.log.schema import DecimalMark, Kind
 from deeptimestream.reading.parsing import cells
 from deeptimestream.reading.parsing.columns import BadCellError, map_cells
 from deeptimestream.reading.parsing.names import words
 
 FEW_VALUES = 32
+_MIN_LISTS = 0.05  # share of the cells, for a multi-valued column: prose has the odd "|" too
+_NEARLY_ALL = 0.9
+_RARELY_REPEATED = 3  # rows for each number, below which numbers are amounts
+_MIN_SMOOTHNESS = 0.4  # autocorrelation of the log counts of neighbouring amounts
+_VECTOR_SAMPLE = 200  # cells
+_MIN_FREE_TEXT_ROWS = 20
 _CODES = {"id", "code", "zip", "zipcode", "postcode", "type", "category", "onehot"}
 _AMOUNTS = {"age", "price", "count", "num", "duration", "length", "amount", "days", "year"}
 # These decide only for many whole numbers, and a measure outweighs a thing: `device_width`.
@@ -55,7 +61,7 @@ def infer_kind(name: str, sample: list[str], counts: Callable[[], np.ndarray]) -
             f"features. Pass --multi {name} if they are tags"
         )
     lists = sum(_is_list(cell, bool(named & _LISTS)) for cell in sample)
-    if lists > (0 if named & _LISTS else 0.05 * len(sample)):  # prose has the odd "|" too
+    if lists > (0 if named & _LISTS else _MIN_LISTS * len(sample)):
         return "multi"
     numbers = [cell for cell in sample if cells.readings(cell)]
     if not numbers or named & _CODES or len(numbers) < len(sample) / 2:
@@ -64,7 +70,8 @@ def infer_kind(name: str, sample: list[str], counts: Callable[[], np.ndarray]) -
     whole = {cells.category(cell) for cell in numbers}
     if named & _AMOUNTS:
         return "numeric"
-    is_thing, is_mixed = named & _THINGS and not named & _MEASURES, len(numbers) < 0.9 * len(sample)
+    is_thing = named & _THINGS and not named & _MEASURES
+    is_mixed = len(numbers) < _NEARLY_ALL * len(sample)
     if not all(re.fullmatch(r"-?\d+", cell) for cell in whole):
         return "categorical" if is_thing and is_mixed else "numeric"
     padded = any(re.match(r"0\d", cell) for cell in whole)
@@ -80,15 +87,15 @@ def infer_kind(name: str, sample: list[str], counts: Callable[[], np.ndarray]) -
 
 def _spread_like_amounts(counts: np.ndarray) -> bool:
     """Amounts seldom repeat, or are about as common as their neighbours along a curve."""
-    if counts.sum() < 3 * len(counts):
+    if counts.sum() < _RARELY_REPEATED * len(counts):
         return True
     shape = np.log(counts) - np.log(counts).mean()
-    return bool(shape[1:] @ shape[:-1] > 0.4 * (shape @ shape) + 1e-9)
+    return bool(shape[1:] @ shape[:-1] > _MIN_SMOOTHNESS * (shape @ shape) + 1e-9)
 
 
 def _are_vectors(sample: list[str]) -> bool:
     """Lists of numbers with fractions, or of one length and written as floats."""
-    sample = [cell for cell in sample[:200] if cell != "[]"]
+    sample = [cell for cell in sample[:_VECTOR_SAMPLE] if cell != "[]"]
     lists = [entries for cell in sample if (entries := _listed_numbers(cell))]
     if len(lists) <= len(sample) / 2:
         return False
@@ -108,19 +115,19 @@ def _listed_numbers(cell: str) -> list[str]:
 def is_free_text(name: str, kind: Kind, column: pa.Array) -> bool:
     """Whether nearly every row has a value of its own, from which nothing can be learned."""
     filled = len(column) - column.null_count
-    suspect = words(name) & _PROSE or (kind == "categorical" and filled >= 20)
+    suspect = words(name) & _PROSE or (kind == "categorical" and filled >= _MIN_FREE_TEXT_ROWS)
     if not suspect or kind == "numeric" or name == "category":
         return False
-    return pc.count_distinct(column).as_py() >= 0.9 * filled
+    return pc.count_distinct(column).as_py() >= _NEARLY_ALL * filled
 
 
-def decimal_mark(sample: Iterable[str]) -> Decimal | None:
+def decimal_mark(sample: Iterable[str]) -> DecimalMark | None:
     """The mark shown by cells that are numbers in only one way, if they agree."""
     marks = {next(iter(found)) for cell in sample if len(found := cells.readings(cell)) == 1}
     return "comma" if marks == {"comma"} else "point" if marks == {"point"} else None
 
 
-def typed(column: pa.Array, kind: Kind, decimal: Decimal | None, where: str) -> pa.Array:
+def typed(column: pa.Array, kind: Kind, decimal: DecimalMark | None, where: str) -> pa.Array:
     """A text column as its kind."""
     if kind == "numeric" and decimal != "comma":
         with suppress(pa.ArrowInvalid):
