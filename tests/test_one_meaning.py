@@ -219,7 +219,7 @@ def test_an_event_id_that_comes_again_for_another_user_or_item_is_refused(shop):
     first, second = later(event_id="e", label=0), later("i2", event_id="e")
     with dts.LiveScorer(model) as scorer:
         scorer.add([first])
-        outcomes = scorer.commit([scorer.reader.delivery(d) for d in ([second], [later("i3")])])
+        outcomes = scorer.commit([scorer.reader.event_batch(d) for d in ([second], [later("i3")])])
         assert "event_id 'e' is used for" in str(outcomes[0])
         assert outcomes[1].accepted == 1  # though it shared the commit
         assert scorer.events()["label"].to_pylist() == [0, 1]

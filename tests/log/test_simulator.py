@@ -63,7 +63,7 @@ def test_users_have_time_zones_of_their_own():
 def test_items_are_born_then_rise_and_fade():
     simulation = only(trends=1)
     log, catalogue = simulation.log, simulation.catalogue
-    age = log.time - catalogue.birth[log.item]
+    age = log.time - catalogue.release[log.item]
     assert age.min() >= 0
     clicks = np.bincount(age // catalogue.stage)
     assert clicks[0] < clicks[1] > clicks[2] > clicks[3] > clicks[4] > clicks[5]

@@ -46,8 +46,8 @@ def test_order_and_repeats_make_no_difference(world, changes):
 
 
 def test_merges_on_other_threads_lose_nothing(world, monkeypatch):
-    monkeypatch.setattr(segments, "TINY", 4)
-    monkeypatch.setattr(segments, "QUICK", 32)
+    monkeypatch.setattr(segments, "TINY_ROWS", 4)
+    monkeypatch.setattr(segments, "INLINE_MERGE_ROWS", 32)
     with dts.LiveScorer(world.model) as scorer:
         events = world.shuffled()
         senders = [threading.Thread(target=feed, args=(scorer, events[n::3], 9)) for n in range(3)]
@@ -80,7 +80,7 @@ def test_events_that_the_log_holds_count_once(world):
 
 @pytest.mark.parametrize("quick", [8_192, 32])
 def test_attributes_that_come_late_apply_to_earlier_events(world, quick, monkeypatch):
-    monkeypatch.setattr(segments, "QUICK", quick)
+    monkeypatch.setattr(segments, "INLINE_MERGE_ROWS", quick)
     bare = [without(row, "category", "age", "tags") for row in world.live[:500]]
     with dts.LiveScorer(world.model) as scorer:
         feed(scorer, bare + world.live[:499:-1])

@@ -14,7 +14,7 @@ _SHOWN = 60  # characters of a value in a message
 
 
 def same_value(known: object, given: object) -> bool:
-    """For typed values. The order of a list does not reach the model."""
+    """Whether two typed values are equal. The order of a list does not reach the model."""
     if isinstance(known, float) and isinstance(given, float):
         return math.isclose(known, given, rel_tol=_TOLERANCE)
     if isinstance(known, list) and isinstance(given, list):
@@ -38,7 +38,7 @@ def change_error(owner: str, id_: str, name: str, known: object, given: object) 
 def refuse_changes(
     owner: str, name: str, ids: pa.Array, known: pa.Array, given: pa.Array, may_add: bool = True
 ) -> None:
-    """The three have a row for each id. A null in `given` says nothing."""
+    """Raise if `given` differs from `known`. Both have a row for each id; null is no value."""
     flat = [
         pc.binary_join(column, "\0") if pa.types.is_list(column.type) else column
         for column in (known, given)

@@ -67,11 +67,11 @@ def without_rows(logs: Sequence[EventLog], repeated: Array) -> EventLog:
 def with_attributes_of(known: EventLog, log: EventLog) -> EventLog:
     """`log` with the attributes of `known`. Where `log` gives no value, it has that of `known`."""
 
-    def filled(ids: pa.Array, own: pa.Table, known_ids: pa.Array, theirs: pa.Table) -> pa.Table:
-        columns = {name: looked_up(ids, known_ids, theirs[name]) for name in theirs.column_names}
-        for name in own.column_names:
-            columns[name] = pc.coalesce(plain(own[name]), columns[name])
-        return pa.table(columns) if columns else own
+    def filled(ids: pa.Array, given: pa.Table, known_ids: pa.Array, old: pa.Table) -> pa.Table:
+        columns = {name: looked_up(ids, known_ids, old[name]) for name in old.column_names}
+        for name in given.column_names:
+            columns[name] = pc.coalesce(plain(given[name]), columns[name])
+        return pa.table(columns) if columns else given
 
     kinds = {name: getattr(known.schema, name) for name in ("user_attributes", "item_attributes")}
     return replace(
@@ -141,19 +141,19 @@ class _Stack:
 def _merge_entities(
     owner: str, ids: Sequence[pa.Array], tables: Sequence[pa.Table]
 ) -> tuple[pa.Array, list[Array], pa.Table]:
-    """All the ids, where each log's own are among them, and their attributes."""
+    """The union of the ids, the positions of each log's ids in it, and their attributes."""
     if len(ids) == 1:
         return ids[0], [np.arange(len(ids[0]), dtype=np.int32)], tables[0]
-    ids = [own.cast(pa.string()) for own in ids]
+    ids = [each.cast(pa.string()) for each in ids]
     merged = pa.concat_arrays(ids).unique().sort()
-    places, attributes = [positions_in(merged, own) for own in ids], dict[str, pa.Array]()
+    places, attributes = [positions_in(merged, each) for each in ids], dict[str, pa.Array]()
     for table, place in zip(tables, places, strict=True):
         rows = np.full(len(merged), -1)
         rows[place] = np.arange(len(place))
         for name in table.column_names:
-            own = plain(table[name]).take(pa.array(rows, mask=rows < 0))
+            column = plain(table[name]).take(pa.array(rows, mask=rows < 0))
             if name in attributes:
-                refuse_changes(owner, name, merged, attributes[name], own)
-                own = pc.coalesce(attributes[name], own)
-            attributes[name] = own
+                refuse_changes(owner, name, merged, attributes[name], column)
+                column = pc.coalesce(attributes[name], column)
+            attributes[name] = column
     return merged, places, pa.table(attributes)

@@ -9,10 +9,16 @@ from deeptimestream.storage.columns import ColumnStore, in_memory
 from deeptimestream.units import DAY, HOUR
 
 SPLIT_SHARES = (0.8, 0.9)  # of the events come before validation, and before test
-TAIL = 25_000  # the newest events, from which the end is told
-_FEW, _MOST = 16, 5_000  # strays at each end: 1% of the events, within these bounds
-_SHORTEST_LULL = 36 * HOUR  # that can part strays from the feed
-_LULL_RATIO = 3  # to the feed's usual lulls
+TAIL = 25_000  # the newest events, from which the end is found
+# At each end, one event in 100 may be a stray: within these bounds, and never over a quarter.
+_EVENTS_PER_STRAY, _FEW_STRAYS, _MAX_STRAYS = 100, 16, 5_000
+_EVENTS_PER_DENSE_STRAY = 1_000  # more late events than one in these must be sparse to be strays
+# A lull is the time that a run of events takes.
+_MIN_RUN = 8  # events
+_MIN_RECENT_LULLS = 200  # from which the usual one is found
+_USUAL_LULL_QUANTILE = 0.98
+_SHORTEST_LULL = 36 * HOUR  # that can separate strays from the other events
+_LULL_RATIO = 3  # of such a lull to the usual one
 _BLOCK = 1 << 20
 
 
@@ -42,24 +48,24 @@ def newest(time: Array) -> Array:
 
 
 def feed_end(tail: Array, events: int) -> int:
-    """The time of the last event that is no stray, given the `newest` of so many `events`.
+    """The time of the last event that is no stray, given a log's `newest` times and its size.
 
     Strays come after a lull far longer than the feed's usual ones, and are few or sparse.
     """
     most = _most_strays(events)
     if not most:
         return int(tail[-1])
-    step = max(most // 4, 8)
+    step = max(most // 4, _MIN_RUN)
     lull = tail - tail[np.maximum(np.arange(len(tail)) - step, 0)]  # the time for `step` events
     settled = len(tail) - most
-    recent = lull[:settled][-max(events // 4, 200) :]
-    typical, usual = np.quantile(recent, [0.5, 0.98])
+    recent = lull[:settled][-max(events // 4, _MIN_RECENT_LULLS) :]
+    typical, usual = np.quantile(recent, [0.5, _USUAL_LULL_QUANTILE])
     far = np.flatnonzero(lull[settled:] > max(_LULL_RATIO * usual, _SHORTEST_LULL))
     if not len(far):
         return int(tail[-1])
     first = settled + far[0]
     later = lull[first + step :]
-    if len(tail) - first > max(_FEW, events // 1000) and len(later):
+    if len(tail) - first > max(_FEW_STRAYS, events // _EVENTS_PER_DENSE_STRAY) and len(later):
         pace = np.median(later)
         if pace <= usual and (pace or not typical):  # as busy as before: the feed has resumed
             return feed_end(tail[first:], len(tail) - first)
@@ -69,7 +75,7 @@ def feed_end(tail: Array, events: int) -> int:
 
 
 def _most_strays(events: int) -> int:
-    return min(max(events // 100, _FEW), _MOST, events // 4)
+    return min(max(events // _EVENTS_PER_STRAY, _FEW_STRAYS), _MAX_STRAYS, events // 4)
 
 
 def _lowest(time: Array, sign: int) -> Array:

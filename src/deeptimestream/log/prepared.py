@@ -21,7 +21,7 @@ def save_prepared(log: EventLog, folder: Path) -> None:
 
 
 def open_prepared(source: object, options: Sequence[str] = ()) -> EventLog | None:
-    """None for any other source. `options` are those for reading files that the user has given."""
+    """The log in a prepared folder, or None for another source. Reading `options` are refused."""
     sources = source if isinstance(source, list | tuple) else [source]
     paths = (Path(path).expanduser() for path in sources if isinstance(path, str | Path))
     folder = next((path for path in paths if is_marked(path, MARKER)), None)

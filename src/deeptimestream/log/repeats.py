@@ -23,7 +23,7 @@ from deeptimestream.units import HOUR
 
 _CLOCK_SAMPLE = 10_000  # events
 _ON_THE_HOUR = 0.9  # of the events of a coarse clock; the rest may be strays
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def needs_copies_counted(log: EventLog) -> bool:
@@ -31,7 +31,7 @@ def needs_copies_counted(log: EventLog) -> bool:
     past_the_hour = log.time[:: max(len(log) // _CLOCK_SAMPLE, 1)] % HOUR
     if np.unique(past_the_hour, return_counts=True)[1].max() < _ON_THE_HOUR * len(past_the_hour):
         return False
-    return len(_suspects(log.user, log.item, log.time, store_for(len(log)))) > 0
+    return len(_possible_repeats(log.user, log.item, log.time, store_for(len(log)))) > 0
 
 
 def resolve_repeats(columns: Sequence[Array], source: Array | None, store: ColumnStore) -> Array:
@@ -41,7 +41,7 @@ def resolve_repeats(columns: Sequence[Array], source: Array | None, store: Colum
     copy does. Among rows that would serve equally, the first is kept.
     """
     user, item, time, *label = columns
-    kept, rows = np.ones(len(user), dtype=bool), _suspects(user, item, time, store)
+    kept, rows = np.ones(len(user), dtype=bool), _possible_repeats(user, item, time, store)
     if not len(rows):
         return kept
     keys = [store.take(column, rows) for column in (user, time, item)]
@@ -57,12 +57,14 @@ def resolve_repeats(columns: Sequence[Array], source: Array | None, store: Colum
     return kept
 
 
-def _suspects(user: Array, item: Array, time: Array, store: ColumnStore) -> Array:
+def _possible_repeats(user: Array, item: Array, time: Array, store: ColumnStore) -> Array:
     """The rows whose hash repeats. Sorting hashes is far quicker than sorting by three columns."""
 
     def hashed(user: Array, item: Array, time: Array) -> Array:
-        pair = (user.astype(np.uint64) << np.uint64(32) | item.astype(np.uint64)) * _ODD
-        return ((pair ^ pair >> np.uint64(29)) * _ODD + time.view(np.uint64)).view(np.int64)
+        pair = (user.astype(np.uint64) << np.uint64(32) | item.astype(np.uint64)) * _HASH_MULTIPLIER
+        return ((pair ^ pair >> np.uint64(29)) * _HASH_MULTIPLIER + time.view(np.uint64)).view(
+            np.int64
+        )
 
     hashes = store.map(hashed, user, item, time)
     hashes.sort()
@@ -71,8 +73,8 @@ def _suspects(user: Array, item: Array, time: Array, store: ColumnStore) -> Arra
         return repeated
 
     def repeats(*columns: Array) -> Array:
-        own = hashed(*columns)
-        return repeated.take(search_sorted(repeated, own), mode="clip") == own
+        row_hashes = hashed(*columns)
+        return repeated.take(search_sorted(repeated, row_hashes), mode="clip") == row_hashes
 
     return store.where(repeats, user, item, time)
 
@@ -83,14 +85,15 @@ def _choose(rows: Array, file: Array, is_first: Array, label: Array, kept: Array
     for high in range(1, len(rows) + 1):
         if high < len(rows) and not is_first[high]:
             continue
-        shown = clicks = shown_in_file = clicks_in_file = 0
+        impressions = clicks = impressions_in_file = clicks_in_file = 0
         for place in range(low, high):
             if place > low and file[place] != file[place - 1]:
-                shown_in_file = clicks_in_file = 0
-            shown_in_file, clicks_in_file = shown_in_file + 1, clicks_in_file + label[rows[place]]
-            shown, clicks = max(shown, shown_in_file), max(clicks, clicks_in_file)
+                impressions_in_file = clicks_in_file = 0
+            impressions_in_file += 1
+            clicks_in_file += label[rows[place]]
+            impressions, clicks = max(impressions, impressions_in_file), max(clicks, clicks_in_file)
         copies, low = rows[low:high], high
-        non_clicks = shown - clicks
+        non_clicks = impressions - clicks
         for row in copies:
             clicks, non_clicks = clicks - label[row], non_clicks - (1 - label[row])
             kept[row] = (clicks if label[row] else non_clicks) >= 0

@@ -87,13 +87,13 @@ def simulate(
     item_skew: float = 0.0,
     seed: int = 0,
 ) -> "Simulation":
-    """Make a world. With `rhythm`, `drift`, `trends` and `item_skew` at 0, it holds no signal.
+    """Simulate a log. With `rhythm`, `drift`, `trends` and `item_skew` at 0, it holds no signal.
 
     Args:
         rhythm: Weight of a user's day topic from 6:00 to 18:00 in their own time zone, and of
             their night topic in the other hours.
         drift: Weight of a passing topic, which slowly gives way to the next.
-        trends: How sharply items rise and fade after their birth. At 0, all are always there.
+        trends: How sharply items rise and fade after their release. At 0, all are always there.
         noise: Weight of picking a topic at random. The three weights are relative to one another.
         impressions: Log what was shown, with a label, rather than clicks alone.
         min_events: The fewest events that a user has.
@@ -150,7 +150,7 @@ class People:
 class Catalogue:
     """Items, whose appeal is their popularity times a step function of their age.
 
-    Sorted by topic and birth, a topic's items at one stage of life are a run, so running sums of
+    Sorted by topic and release, a topic's items at one stage of life are a run, so running sums of
     popularity give exact draws and probabilities with no pass over the items.
     """
 
@@ -167,10 +167,10 @@ class Catalogue:
         self.life = np.array(LIFE) ** trends if trends else np.ones(1)
         self.start, self.stage = END - span, span // STAGES // SECOND * SECOND
         earliest = self.start - len(LIFE) * self.stage
-        self.birth = rng.integers(earliest // SECOND, END // SECOND, items) * SECOND
-        self.birth[: topics if trends else items] = earliest  # no topic is ever empty
+        self.release = rng.integers(earliest // SECOND, END // SECOND, items) * SECOND
+        self.release[: topics if trends else items] = earliest  # no topic is ever empty
 
-        keys = self._key(self.topic, self.birth)
+        keys = self._key(self.topic, self.release)
         self._order = keys.argsort(kind="stable")
         self._keys = keys[self._order]
         self._running = np.append(0, self.popularity[self._order].cumsum())
@@ -184,16 +184,16 @@ class Catalogue:
 
     def share_of_topic(self, item: Ints, time: Ints) -> Floats:
         time = np.maximum(time, self.start)
-        stage = (time - self.birth[item]) // self.stage
+        stage = (time - self.release[item]) // self.stage
         appeal = self.popularity[item] * self.life[stage.clip(0, len(self.life) - 1)] * (stage >= 0)
         return appeal / self._stages(self.topic[item], time)[1].sum(0)
 
     def _stages(self, topic: Ints, time: Ints) -> tuple[Floats, Floats]:  # [S + 1, N], [S, N]
         """Running popularity at the edges of each stage's run, youngest first, and its appeal."""
         order = self._key(topic, time).argsort()  # sorted searches stay in the cache
-        born_by = time[order] - np.arange(len(self.life))[:, None] * self.stage
-        stops = np.empty_like(born_by)
-        stops[:, order] = self._keys.searchsorted(self._key(topic[order], born_by), "right")
+        released_by = time[order] - np.arange(len(self.life))[:, None] * self.stage
+        stops = np.empty_like(released_by)
+        stops[:, order] = self._keys.searchsorted(self._key(topic[order], released_by), "right")
         edges = self._running[np.vstack([stops, self._first[topic]])]
         return edges, -np.diff(edges, axis=0) * self.life[:, None]
 
@@ -202,7 +202,7 @@ class Catalogue:
         return (topic << 40) + time // SECOND
 
 
-class Events(NamedTuple):
+class SimulatedEvents(NamedTuple):
     user: Ints
     item: Ints
     time: Ints
@@ -267,9 +267,9 @@ class Simulation:
     def time_blind_probability(self, user: ArrayLike, item: ArrayLike) -> Floats:
         """`probability` averaged over the log's span: what is left to know without a clock."""
         grid = np.arange(1, 4 * STAGES, 2) * (self.span // (4 * STAGES))
-        moments = END - np.append(grid, (grid + 12 * HOUR) % self.span)  # as many nights as days
-        total = sum(self.probability(user, item, moment) for moment in moments)
-        return np.asarray(total) / len(moments)
+        times = END - np.append(grid, (grid + 12 * HOUR) % self.span)  # as many nights as days
+        total = sum(self.probability(user, item, each) for each in times)
+        return np.asarray(total) / len(times)
 
     def _choice_probability(self, user: Ints, item: Ints, time: Ints) -> Floats:
         topic = self.catalogue.topic[item]
@@ -281,33 +281,35 @@ class Simulation:
             + noise * self.catalogue.topic_share[topic]
         )
 
-    def _draw(self, rng: Generator, user: Ints) -> Events:
+    def _draw(self, rng: Generator, user: Ints) -> SimulatedEvents:
         size = len(user)
         time = END - rng.integers(1, self.span // SECOND + 1, size) * SECOND
         any_topic = rng.choice(self.catalogue.topic, size)
         if self.impressions:
             item = self.catalogue.draw(rng, any_topic, time)
             label = rng.random(size) < self.probability(user, item, time)
-            return Events(user, item, time, label.astype(np.int8))
+            return SimulatedEvents(user, item, time, label.astype(np.int8))
         waning, waxing, share = self.people.passing(user, time)
         passing = np.where(rng.random(size) < share, waxing, waning)
         motive = rng.choice(3, size, p=self.mixture)
         topic = np.choose(motive, [self.people.habit(user, time), passing, any_topic])
-        return Events(user, self.catalogue.draw(rng, topic, time), time, np.ones(size, np.int8))
+        return SimulatedEvents(
+            user, self.catalogue.draw(rng, topic, time), time, np.ones(size, np.int8)
+        )
 
-    def _chunks(self) -> Iterator[Events]:
+    def _chunks(self) -> Iterator[SimulatedEvents]:
         _, firsts = np.unique((self.counts.cumsum() - 1) // CHUNK, return_index=True)
         for first, stop in pairwise([*firsts, len(self.counts)]):
             user = np.repeat(np.arange(first, stop), self.counts[first:stop])
             yield self._draw(np.random.default_rng([self.seed, stop]), user)
 
     @cached_property
-    def _events(self) -> Events:
-        events = Events._make(map(np.concatenate, zip(*self._chunks(), strict=True)))
+    def _events(self) -> SimulatedEvents:
+        events = SimulatedEvents._make(map(np.concatenate, zip(*self._chunks(), strict=True)))
         order = events.time.argsort(kind="stable")
-        return Events._make(column[order] for column in events)
+        return SimulatedEvents._make(column[order] for column in events)
 
-    def _table(self, events: Events) -> pa.Table:
+    def _table(self, events: SimulatedEvents) -> pa.Table:
         columns = {
             "user_id": self.people.ids.take(events.user),
             "item_id": self.catalogue.ids.take(events.item),

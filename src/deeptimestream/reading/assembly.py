@@ -47,7 +47,7 @@ class NumberedIds:
     on_events: dict[str, pa.Table]  # the values that events give: `code`, `value` and `last` time
 
 
-class Known(NamedTuple):
+class KnownLog(NamedTuple):
     """The log of the model that rows are read for."""
 
     log: EventLog
@@ -104,9 +104,9 @@ def assemble(
     users: NumberedIds,
     items: NumberedIds,
     schema: Schema,
-    known: Known | None = None,
+    known: KnownLog | None = None,
 ) -> EventLog:
-    """With no `known` log this is a training log, and its schema gets its decimal marks."""
+    """Build the log. With no `known` log it is for training, and records its decimal marks."""
     marks = {}
     for feature, kind in schema.feature_kinds.items():
         owner, _, name = feature.partition(":")
@@ -115,7 +115,7 @@ def assemble(
             column = events.reader(value=feature) if owner == "context" else texts.get(name)
             if column is not None and (mark := decimal_mark(sample_values(space, column))):
                 marks[feature] = mark
-    own = schema.model_copy(update={"decimal_marks": schema.decimal_marks | marks})
+    with_marks = schema.model_copy(update={"decimal_marks": schema.decimal_marks | marks})
     return EventLog(
         user_ids=users.ids,
         item_ids=items.ids,
@@ -123,10 +123,10 @@ def assemble(
         item=items.codes,
         time=_column(space, events, "time"),
         label=_column(space, events, "label") if schema.labelled else None,
-        context=_context(space, events, own),
-        user_attributes=_attributes("user", users, own, known),
-        item_attributes=_attributes("item", items, own, known),
-        schema=schema if known else own,
+        context=_context(space, events, with_marks),
+        user_attributes=_attributes("user", users, with_marks, known),
+        item_attributes=_attributes("item", items, with_marks, known),
+        schema=schema if known else with_marks,
     )
 
 
@@ -164,14 +164,16 @@ def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
     return space.store.table(layout, batches())
 
 
-def _attributes(owner: str, entities: NumberedIds, schema: Schema, known: Known | None) -> pa.Table:
+def _attributes(
+    owner: str, entities: NumberedIds, schema: Schema, known: KnownLog | None
+) -> pa.Table:
     kinds: Mapping[str, Kind] = getattr(schema, f"{owner}_attributes")
     columns = {name: _attribute(owner, name, entities, schema, known) for name in kinds}
     return cells.table_of(columns, len(entities.ids))
 
 
 def _attribute(
-    owner: str, name: str, entities: NumberedIds, schema: Schema, known: Known | None
+    owner: str, name: str, entities: NumberedIds, schema: Schema, known: KnownLog | None
 ) -> pa.Array:
     """A value for each id. Rows that give an id another value than it has are refused."""
     feature, ids, side = f"{owner}:{name}", entities.ids, entities.side

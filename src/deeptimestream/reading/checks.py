@@ -8,12 +8,14 @@ from deeptimestream.log.event_log import EventLog
 from deeptimestream.reading.parsing.columns import as_text
 
 _SAMPLE_EVENTS = 500_000
+_MIN_EXPECTED_CHANGES = 10  # of value within items, by chance, to judge a context column
+_MAX_CHANGE_RATIO = 0.1  # of actual to expected changes, below which it follows the item
 
 
 def check_training_log(log: EventLog) -> None:
     if log.label is None:
         for name in log.schema.context:
-            if name in log.schema.item_attributes or _follows_the_item(log, name):
+            if name in log.schema.item_attributes or _is_item_property(log, name):
                 raise InputError(
                     f"--context {name} is a property of the item. Sampled negatives inherit their "
                     "positive's context, so it would give the answer away. Put it in the --items "
@@ -26,7 +28,7 @@ def check_training_log(log: EventLog) -> None:
         )
 
 
-def _follows_the_item(log: EventLog, name: str) -> bool:
+def _is_item_property(log: EventLog, name: str) -> bool:
     """Whether two events of one item almost never differ, where two of any items often do."""
     column = log.context[name][:_SAMPLE_EVENTS].combine_chunks()
     column = as_text(column) if pa.types.is_nested(column.type) else column
@@ -37,4 +39,4 @@ def _follows_the_item(log: EventLog, name: str) -> bool:
     same_item = np.diff(items[order]) == 0
     differing = np.count_nonzero(np.diff(values[order])[same_item])
     by_chance = same_item.sum() * (1 - np.square(np.bincount(values) / len(values)).sum())
-    return bool(by_chance >= 10 and differing < 0.1 * by_chance)
+    return bool(by_chance >= _MIN_EXPECTED_CHANGES and differing < _MAX_CHANGE_RATIO * by_chance)

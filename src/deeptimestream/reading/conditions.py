@@ -33,7 +33,7 @@ _COMPARISON = re.compile(
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Predicate:
     column: str
     sign: str  # an order, "in" or "not in"
     values: tuple[str, ...]
@@ -86,11 +86,11 @@ class Comparison:
 
 
 class Condition:
-    """`and` binds more tightly than `or`. Nothing here is ever run as code or as SQL."""
+    """A parsed row test, never run as code or as SQL. `and` binds more tightly than `or`."""
 
     def __init__(self, source: str, option: str) -> None:
         self.option = option
-        self.alternatives: list[list[Comparison]] = [[]]
+        self.alternatives: list[list[Predicate]] = [[]]
         at = 0
         while at < len(source) or not at:
             if not (match := _COMPARISON.match(source, at)):
@@ -99,7 +99,7 @@ class Condition:
                     "'event in (click, buy)', joined by 'and' or 'or', with quotes around any "
                     "value that has spaces."
                 )
-            self.alternatives[-1].append(_comparison(match))
+            self.alternatives[-1].append(_predicate(match))
             if (match["joint"] or "").lower() == "or":
                 self.alternatives.append([])
             at = match.end()
@@ -109,7 +109,7 @@ class Condition:
         return [each.column for group in self.alternatives for each in group]
 
     def within(self, sheet: Sheet) -> "Condition | None":
-        """As if every comparison on a column that the sheet lacks held. None if all rows pass."""
+        """This condition without tests of columns that `sheet` lacks. None if all rows pass."""
         rest = copy.copy(self)
         rest.alternatives = [
             [c for c in group if sheet.find(c.column)] for group in self.alternatives
@@ -122,7 +122,7 @@ class Condition:
     def holds(self, rows: SheetBatch, schema: Schema) -> pa.Array:
         headers = {key(name): name for name in rows.batch.column_names}
 
-        def test(each: Comparison) -> pa.Array:
+        def test(each: Predicate) -> pa.Array:
             return rows.read(headers[key(each.column)], lambda column: each.holds(column, schema))
 
         return reduce(pc.or_, (reduce(pc.and_, map(test, group)) for group in self.alternatives))
@@ -130,17 +130,17 @@ class Condition:
     def holds_for(self, record: Mapping[str, Any], sheet: Sheet, schema: Schema) -> bool:
         """`holds` for one record, whose fields are the columns of `sheet`."""
 
-        def test(each: Comparison) -> bool:
+        def test(each: Predicate) -> bool:
             return each.holds_for(record[sheet.find(each.column) or ""], schema)
 
         return any([all(list(map(test, group))) for group in self.alternatives])  # noqa: C419
 
 
-def _comparison(match: re.Match[str]) -> Comparison:
+def _predicate(match: re.Match[str]) -> Predicate:
     sign = " ".join((match["sign"] or match["member"]).lower().split())
     sign = {"=": "in", "==": "in", "!=": "not in", "<>": "not in"}.get(sign, sign)
     values = re.findall(_VALUE, match["value"] or match["values"])
-    return Comparison(_unquoted(match["column"]), sign, tuple(map(_unquoted, values)))
+    return Predicate(_unquoted(match["column"]), sign, tuple(map(_unquoted, values)))
 
 
 def _unquoted(token: str) -> str:

@@ -18,7 +18,7 @@ from deeptimestream.storage.disk import store_for
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
 
 _STEPS = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
-_MOMENT = "%Y-%m-%d %H:%M"
+_TIME_FORMAT = "%Y-%m-%d %H:%M"
 _DISTINCT = "SELECT count(*) FROM (SELECT DISTINCT * FROM events)"
 
 
@@ -39,7 +39,7 @@ class Details(BaseModel):
 
 
 class Split(BaseModel):
-    """Under `--split time`."""
+    """When validation and test begin under `--split time`."""
 
     valid_from: datetime
     test_from: datetime
@@ -88,7 +88,7 @@ class Description(BaseModel):
             )
         if schema.count_copies:
             yield "Identical rows", "count as separate events, since times are whole hours or days"
-        yield "Span", f"{self.start:{_MOMENT}} to {self.end:{_MOMENT}} {schema.timezone}"
+        yield "Span", f"{self.start:{_TIME_FORMAT}} to {self.end:{_TIME_FORMAT}} {schema.timezone}"
         if strays := self.strays:
             yield "Wrong clocks", (
                 f"{strays.early + strays.late:,} stray events are dated far outside that span "
@@ -97,7 +97,8 @@ class Description(BaseModel):
             )  # fmt: skip
         if split := self.split:
             valid, test = split.valid_from, split.test_from
-            yield "Split by time", f"validation from {valid:{_MOMENT}}, test from {test:{_MOMENT}}"
+            text = f"validation from {valid:{_TIME_FORMAT}}, test from {test:{_TIME_FORMAT}}"
+            yield "Split by time", text
         yield "Times", ", ".join(filter(None, [schema.date_order, schema.time_unit]))
         yield "Columns", ", ".join(f"{role} = {name}" for role, name in schema.columns.items())
         yield "Context", _by_kind(schema.context)
@@ -118,7 +119,7 @@ class Description(BaseModel):
 def describe(
     log: EventLog, *, short: bool = False, split: bool = True, memory_limit: str | None = None
 ) -> Description:
-    """The short form leaves out the details, which have to group the whole log."""
+    """Summarise a log. `short` leaves out the details, which have to group all its events."""
     clicks = len(log) if log.label is None else int(np.count_nonzero(log.label))
     active = _present(log.user, len(log.user_ids))
     return Description(
@@ -143,8 +144,9 @@ def find_strays(log: EventLog) -> Strays | None:
     rows = rows[np.argsort(log.time[rows], kind="stable")]
     early = int((log.time[rows] < log.period.floor).sum())
     examples = [
-        f"user {quoted(log.user_ids[log.user[row]])} and item {quoted(log.item_ids[log.item[row]])} "
-        f"at {_datetime(log.time[row], log.schema):{_MOMENT}}"
+        f"user {quoted(log.user_ids[log.user[row]])} "
+        f"and item {quoted(log.item_ids[log.item[row]])} "
+        f"at {_datetime(log.time[row], log.schema):{_TIME_FORMAT}}"
         for row in dict.fromkeys(rows[[0, -1]].tolist())
     ]
     return Strays(early=early, late=len(rows) - early, examples=examples)

@@ -1,4 +1,4 @@
-"""From rows to distinct events: by `event_id`, and then by the rule of `data.repeats`."""
+"""From rows to distinct events: by `event_id`, and then by the rule of `log.repeats`."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _REPEATED_IDS = """
         SELECT row, first_value(row) OVER (PARTITION BY id ORDER BY time, row) AS first
         FROM events WHERE id IS NOT NULL)
     WHERE row <> first"""
-_SHARED = 1 / 3  # of the rows. If more share an id across events, it names something else
+_MAX_REUSED_IDS = 1 / 3  # share of the rows, past which the column is not an event's id
 # The id of the job in the name of a part, as Spark and as Arrow write it.
 _JOB = re.compile(r"(?<=^part-\d{5}-)[0-9a-f-]{36}|^[0-9a-f]{32}(?=-\d+\.)")
 
@@ -52,10 +52,8 @@ def _tables(files: Sequence[Roles]) -> Array:
     numbers: dict[tuple[str, ...], int] = {}
 
     def number(path: Path) -> int:
-        folders, job = (
-            [part for part in path.parent.parts if "=" not in part],
-            _JOB.search(path.name),
-        )
+        folders = [part for part in path.parent.parts if "=" not in part]
+        job = _JOB.search(path.name)
         return numbers.setdefault((*folders, job[0] if job else path.name), len(numbers))
 
     found = [number(Path(roles.sheet.name)) for roles in files]
@@ -75,7 +73,7 @@ def _join_by_event_id(
     found = space.query(_REPEATED_IDS, events=events.reader(id="event_id", time="time"))
     row, first = (column.to_numpy() for column in pa.Table.from_batches(found, layout).columns)
     reused = np.flatnonzero((log.user[row] != log.user[first]) | (log.item[row] != log.item[first]))
-    if not strict and len(reused) > _SHARED * len(log):
+    if not strict and len(reused) > _MAX_REUSED_IDS * len(log):
         return None
     if len(reused):
         place = reused[row[reused].argmin()]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.reading.formats.records import Record
 from deeptimestream.reading.formats.sheet import Sheet
 from deeptimestream.reading.parsing import cells
 from deeptimestream.reading.parsing.names import key
@@ -17,7 +18,7 @@ from deeptimestream.units import YEAR, format_time
 MAX_CELL_LENGTH = 10_000
 _HEADERS_KEPT = 64  # sets of field names, with their roles
 
-Record = Mapping[str, Any]
+
 Features = dict[str, str]  # attributes and context as text, which any model can type for itself
 
 
@@ -25,7 +26,7 @@ class Event(NamedTuple):
     user: str
     item: str
     time: int
-    label: int  # 1 in a feed of clicks alone
+    label: int  # 1 in a log of clicks alone
     event_id: str | None
     features: Features
 
@@ -67,7 +68,8 @@ class RecordReader:
     def time(self, value: Any) -> int:
         return clock() if value is None else parse_time(value, self._schema)
 
-    def delivery(self, records: Iterable[Record]) -> EventBatch:
+    def event_batch(self, records: Iterable[Record]) -> EventBatch:
+        """The records as events. Raises if any of them is invalid."""
         ignored: set[str] = set()
         events = self._events(records, "events", None, ignored)
         horizon = max(clock(), self._log_end) + YEAR
@@ -81,7 +83,7 @@ class RecordReader:
         return EventBatch(list(filter(None, events)), events.count(None), names)
 
     def history(self, records: Iterable[Record], user: str) -> list[Event]:
-        """The answer has no list of ignored fields, so one that the log never had is refused."""
+        """A request's history as events of `user`. A field that the log never had is refused."""
         ignored: set[str] = set()
         events = self._events(records, "history", user, ignored)
         in_the_log = set(map(key, self._schema.ignored.get("events", ())))
@@ -106,24 +108,23 @@ class RecordReader:
         return ids, described
 
     def features(self, record: Record | None, owner: str, what: str) -> Features:
-        """A record that may hold only the features of `owner`: "context", "user" or "item"."""
+        """The features in a record. All must be those of `owner`: "context", "user" or "item"."""
         fields = {}
         for name in () if record is None else as_record(record, what):
             if (feature := self._by_key.get((owner, key(str(name))))) is None:
-                own = [f.partition(":")[2] for (o, _), f in self._by_key.items() if o == owner]
-                known = ", ".join(own) or "none"
+                names = [f.partition(":")[2] for (o, _), f in self._by_key.items() if o == owner]
+                known = ", ".join(names) or "none"
                 raise InputError(f"The model has no {what} {cells.quoted(name)}. It has: {known}.")
             fields[feature] = name
         return self._features(record or {}, fields)
 
     def _features(self, record: Record, fields: Mapping[str, str]) -> Features:
-        """Numbers are written anew, so that they mean the same under any decimal mark."""
+        """The `fields` as text. Numbers are rewritten to mean the same under any decimal mark."""
         found = {}
         for feature, field in fields.items():
             name, kind, value = feature.partition(":")[2], self._kinds[feature], record[field]
-            if (
-                cell := cells.number_text(value) if kind == "numeric" else cells.text(value)
-            ) is None:
+            cell = cells.number_text(value) if kind == "numeric" else cells.text(value)
+            if cell is None:
                 continue
             try:
                 _check_text(cell, kind)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from deeptimestream.errors import InputError
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.schema import Schema
-from deeptimestream.reading.assembly import Known, assemble, number_entities
+from deeptimestream.reading.assembly import KnownLog, assemble, number_entities
 from deeptimestream.reading.distinct import distinct_events
 from deeptimestream.reading.formats.sheet import Sheet
 from deeptimestream.reading.parsing.columns import as_labels, as_text
@@ -38,7 +38,7 @@ def read_more(
         logs = [_without_label(roles, schema) for roles in logs]
     with workspace(folder_for(source)) as space:
         staged = stage(space, logs, schema)
-        log = _assemble(space, staged, sides, None if known is None else Known(known, True))
+        log = _assemble(space, staged, sides, None if known is None else KnownLog(known, True))
         strict = "eventid" not in map(key, schema.ignored.get("events", ()))
         return distinct_events(space, staged, logs, log, strict)
 
@@ -55,11 +55,11 @@ def read_candidates(source: Source, schema: Schema, known: EventLog | None = Non
     logs = [replace(later_roles(sheet, schema), event_id=None) for sheet in sheets]
     with workspace(folder_for(source)) as space:
         staged = stage(space, logs, schema)
-        return _assemble(space, staged, {}, None if known is None else Known(known, False))
+        return _assemble(space, staged, {}, None if known is None else KnownLog(known, False))
 
 
 def _assemble(
-    space: Workspace, staged: Staged, sides: Mapping[str, SideTable], known: Known | None
+    space: Workspace, staged: Staged, sides: Mapping[str, SideTable], known: KnownLog | None
 ) -> EventLog:
     users, items = (
         number_entities(space, staged.events, owner, sides.get(owner)) for owner in ("user", "item")
@@ -68,15 +68,13 @@ def _assemble(
 
 
 def _without_label(roles: Roles, schema: Schema) -> Roles:
-    """For a model of clicks alone, which would count a non-click as a click."""
+    """Drop the label column, for a model of clicks alone. Raises if it marks any non-click."""
     columns = dict(roles.columns)
     if label := columns.pop("label", None):
         for rows in roles.sheet.batches(roles.used):
             kept = rows.filter(roles.keep_if.holds(rows, schema)) if roles.keep_if else rows
-            if (
-                0
-                in kept.read(label, lambda cells: as_labels(as_text(cells).drop_null())).to_numpy()
-            ):
+            labels = kept.read(label, lambda cells: as_labels(as_text(cells).drop_null()))
+            if 0 in labels.to_numpy():
                 raise InputError(
                     f"{roles.sheet.name} has non-clicks in {label!r}, but the model was trained on "
                     "clicks alone and would count them as clicks. Remove those rows."

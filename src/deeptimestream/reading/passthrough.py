@@ -18,7 +18,7 @@ from deeptimestream.storage.disk import DiskStore
 
 
 def rows_as_given(source: Source, schema: Schema) -> pa.Table:
-    """Those of large files are in mapped files."""
+    """All the source's rows and columns, unparsed. Large files are memory-mapped."""
     store = DiskStore(folder) if (folder := folder_for(source)) else in_memory
     batches = (batch for sheet in candidate_sheets(source, schema) for batch in _batches(sheet))
     return _stack([store.table(*alike) for alike in groupby(batches, attrgetter("schema"))])
@@ -34,7 +34,7 @@ def with_scores(rows: pa.Table, scores: Array) -> pa.Table:
 
 
 def _batches(sheet: Sheet) -> Iterator[pa.RecordBatch]:
-    """At least one, so that a file with no rows keeps its header."""
+    """The sheet's batches: at least one, so that a file with no rows keeps its header."""
     batches = (rows.batch.select(sheet.columns) for rows in sheet.batches(sheet.columns))
     header = pa.record_batch({name: pa.array([], pa.string()) for name in sheet.columns})
     yield next(batches, header)

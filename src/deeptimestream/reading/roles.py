@@ -97,7 +97,8 @@ def later_roles(sheet: Sheet, schema: Schema, context_required: bool = True) -> 
             wanted = schema.click_if or schema.columns.get("label", "label")
             raise InputError(
                 f"{sheet.name} has no label ({wanted}), and the model was trained on impressions. "
-                "Add a 0/1 'label', with the non-clicks too: clicks alone would inflate every score."
+                "Add a 0/1 'label', with the non-clicks too: clicks alone would inflate every "
+                "score."
             )
         if label is not None and label not in features.values():
             columns["label"] = label

@@ -36,7 +36,7 @@ class Staged(NamedTuple):
 def stage(
     space: Workspace, logs: Sequence[Roles], schema: Schema, *, is_new: bool = False
 ) -> Staged:
-    """Only a log that `is_new` may settle the schema's time unit. Later files must follow it."""
+    """Read the files into a spool. Only a log that `is_new` may set the schema's time unit."""
     try:
         return _stage(space, logs, schema, unit_is_settled=schema.time_unit is not None)
     except TimeUnitNeededError:
@@ -103,7 +103,7 @@ def _convert(rows: SheetBatch, roles: Roles, schema: Schema, layout: pa.Schema) 
 
 
 def _as_event_ids(column: pa.Array) -> pa.Array:
-    """A row need not have one."""
+    """The column as ids, with null where a row has none."""
     texts = as_text(column)
     missing = pc.or_(texts.is_null(), pc.is_in(texts, pa.array(sorted(NO_IDS))))
     return pc.if_else(missing, None, as_ids(pc.if_else(missing, "0", texts)))

@@ -27,7 +27,7 @@ BRIEF_PAIRS = 100_000  # of a candidate and a click in its history
 BRIEF_RECORDS = 500
 COMMIT_GROUP = 64  # requests that may share one write to the disk
 
-Job = Callable[[], Any]
+Task = Callable[[], Any]
 logger = logging.getLogger(__name__)
 
 
@@ -37,7 +37,7 @@ def create_app(
     limits: Limits = Limits(),  # noqa: B008
     durable: bool = True,
 ) -> FastAPI:
-    """`durable` is for /healthz: whether a restart would find the events again."""
+    """The ASGI app. /healthz reports `durable`: whether events survive a restart."""
     refused: dict[int | str, Any] = {code: {"model": messages.Refusal} for code in ("4XX", 503)}
     app = FastAPI(
         title="Deep Time-Stream",
@@ -47,58 +47,66 @@ def create_app(
         exception_handlers={InputError: _bad_input, RequestValidationError: _bad_shape},
     )
 
-    async def commit(deliveries: list[EventBatch]) -> list[Receipt | InputError]:
+    async def commit(batches: list[EventBatch]) -> list[Receipt | InputError]:
         try:
-            return await asyncio.to_thread(scorer.commit, deliveries)
+            return await asyncio.to_thread(scorer.commit, batches)
         except sqlite3.Error as error:
             logger.error("Cannot store events: %s", error)
             raise RefusalError(503, f"Cannot store events ({error}). Send them again.") from error
 
     brief, long = BoundedQueue(_on_the_loop, limits), BoundedQueue(_on_a_thread, limits)
-    reading, writing = (
-        BoundedQueue(_on_a_thread, limits),
-        BoundedQueue(commit, limits, COMMIT_GROUP),
-    )
+    reading = BoundedQueue(_on_a_thread, limits)
+    writing = BoundedQueue(commit, limits, COMMIT_GROUP)
     metrics = _metrics(scorer, {"brief": brief, "long": long, "read": reading, "write": writing})
     taken = prometheus.Counter("dts_events", "Events received.", ["outcome"], registry=metrics)
     app.add_middleware(RequestGuard, token=token, limits=limits, metrics=metrics)
 
-    def queue_for(candidates: int, history: list[Any] | None) -> BoundedQueue[Job, Any]:
+    def queue_for(candidates: int, history: list[Any] | None) -> BoundedQueue[Task, Any]:
         records, pairs = len(history or ()), candidates * scorer.model.settings.max_history
         limits.check("history", records, "events of history")
         return brief if pairs <= BRIEF_PAIRS and records <= BRIEF_RECORDS else long
 
     @app.post("/v1/score", response_model=messages.Scores)
-    async def score(ask: messages.ScoreRequest) -> Response:
+    async def score(request: messages.ScoreRequest) -> Response:
         """Score items for one user, from the events strictly before `timestamp`."""
-        limits.check("candidates", len(ask.items), "candidates")
-        scores = await queue_for(len(ask.items), ask.history).submit(
+        limits.check("candidates", len(request.items), "candidates")
+        scores = await queue_for(len(request.items), request.history).submit(
             lambda: scorer.score(
-                ask.user_id, ask.items, ask.timestamp, ask.context, ask.history, ask.profile
+                request.user_id,
+                request.items,
+                request.timestamp,
+                request.context,
+                request.history,
+                request.profile,
             )
         )
         return _json({"scores": scores.tolist()})
 
     @app.post("/v1/rank", response_model=messages.Ranking)
-    async def rank(ask: messages.RankRequest) -> Response:
+    async def rank(request: messages.RankRequest) -> Response:
         """The best items among all those with an event before `timestamp`."""
-        limits.check("candidates", ask.top, "top items")
-        best = await queue_for(scorer.known_items, ask.history).submit(
+        limits.check("candidates", request.top, "top items")
+        best = await queue_for(scorer.known_items, request.history).submit(
             lambda: scorer.rank(
-                ask.user_id, ask.timestamp, ask.top, ask.context, ask.history, ask.profile
+                request.user_id,
+                request.timestamp,
+                request.top,
+                request.context,
+                request.history,
+                request.profile,
             )
         )
         return _json({"items": [item for item, _ in best], "scores": [value for _, value in best]})
 
     @app.post("/v1/events", response_model=messages.Acknowledgement)
-    async def events(sent: messages.EventsRequest) -> Response:
+    async def events(request: messages.EventsRequest) -> Response:
         """Take all the events or none. Once acknowledged, they are on disk and in every score."""
-        limits.check("events", len(sent.events), "events")
-        if len(sent.events) <= BRIEF_RECORDS:
-            delivery = scorer.reader.delivery(sent.events)
+        limits.check("events", len(request.events), "events")
+        if len(request.events) <= BRIEF_RECORDS:
+            batch = scorer.reader.event_batch(request.events)
         else:
-            delivery = await reading.submit(lambda: scorer.reader.delivery(sent.events))
-        if isinstance(answer := await writing.submit(delivery), InputError):
+            batch = await reading.submit(lambda: scorer.reader.event_batch(request.events))
+        if isinstance(answer := await writing.submit(batch), InputError):
             raise answer
         receipt = answer._asdict()
         for outcome in "accepted", "upgraded", "repeated", "filtered":
@@ -107,7 +115,7 @@ def create_app(
 
     @app.get("/healthz")
     async def health() -> messages.Health:
-        """How far the weights have learned, and how far the events reach."""
+        """The time of the newest event trained on, and of the newest event received."""
         return {
             "status": "ok",
             "training_cutoff": _iso(scorer.model.learned_until),
@@ -125,11 +133,11 @@ def create_app(
     return app
 
 
-async def _on_the_loop(jobs: list[Job]) -> list[Any]:
+async def _on_the_loop(jobs: list[Task]) -> list[Any]:
     return [job() for job in jobs]
 
 
-async def _on_a_thread(jobs: list[Job]) -> list[Any]:
+async def _on_a_thread(jobs: list[Task]) -> list[Any]:
     return [await asyncio.to_thread(job) for job in jobs]
 
 

@@ -40,8 +40,8 @@ _MIGRATIONS = (
     ALTER TABLE events ADD COLUMN other_impressions INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE events ADD COLUMN other_clicks INTEGER NOT NULL DEFAULT 0;
     UPDATE events SET
-        impressions = NOT impressions, clicks = label, user = canonical(user), item = canonical(item),
-        event_id = canonical(event_id);
+        impressions = NOT impressions, clicks = label, user = canonical(user),
+        item = canonical(item), event_id = canonical(event_id);
     CREATE INDEX by_id ON events (event_id) WHERE event_id IS NOT NULL;
     CREATE INDEX by_key ON events (time, user, item);
     DELETE FROM facts WHERE name = 'snapshot';""",
@@ -63,7 +63,8 @@ _RELATED = _SELECT.format("""
 # Each event as its last entry left it.
 _AS_LOG = """
     SELECT user, item, time, event_id, label, features FROM events AS entry
-    WHERE NOT EXISTS (SELECT 1 FROM events WHERE event_id = entry.event_id AND position > entry.position)
+    WHERE NOT EXISTS (
+        SELECT 1 FROM events WHERE event_id = entry.event_id AND position > entry.position)
     AND NOT (event_id IS NULL AND EXISTS (
         SELECT 1 FROM events WHERE (time, user, item) = (entry.time, entry.user, entry.item)
         AND position > entry.position AND event_id IS NULL AND NOT impressions))
@@ -78,34 +79,34 @@ _LOG_COLUMNS = {
 
 
 class Journal:
-    """In `folder`, which it holds against other writers, or else in a file that dies with it."""
+    """The event database: in `folder`, locked against other writers, or in a temporary file."""
 
     def __init__(self, folder: Path | None, schema: Schema) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         with _explained(folder), ExitStack() as opened:
             if folder is not None:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                _hold(opened.enter_context(_connect(folder / "lock")), folder)
+                _lock_folder(opened.enter_context(_connect(folder / "lock")), folder)
             self._db = opened.enter_context(_connect("" if folder is None else folder / DATABASE))
             found = _format(self._db, folder)
             self._db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
             )
             _migrate(self._db, found)
-            self._adopt(schema, folder)
+            self._record_schema(schema, folder)
             self.position: int = _one(self._db, "SELECT ifnull(max(position), 0) FROM events")
             self._opened = opened.pop_all()
 
     def related_to(self, events: Sequence[Event]) -> list[Entry]:
         """All the entries of the keys that these events have, or that their ids have had."""
         ids = [event.event_id for event in events if event.event_id is not None]
-        with self._turn:
+        with self._lock:
             return self._read(_RELATED, _json([event[:3] for event in events]), _json(ids))
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """In one commit."""
+        """Store the entries in one commit."""
         if entries:
-            with self._turn:
+            with self._lock:
                 self._db.execute(_INSERT, [_json(entries)])
                 self.position += len(entries)
 
@@ -113,38 +114,38 @@ class Journal:
         for low in range(position, self.position, _PAGE):
             yield self._read(_BETWEEN, low, low + _PAGE)
 
-    def recall(self, name: str) -> Any:
-        with self._turn:
+    def get_fact(self, name: str) -> Any:
+        with self._lock:
             return _fact(self._db, name)
 
-    def remember(self, name: str, value: object) -> None:
+    def set_fact(self, name: str, value: object) -> None:
         text = _json(value)
-        with self._turn:
+        with self._lock:
             self._db.execute("REPLACE INTO facts VALUES (?, ?)", [name, text])
 
     def table(self) -> pa.Table:
-        with self._turn:
+        with self._lock:
             return _as_log(self._db)
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._opened.close()
 
     def _read(self, query: str, *parameters: object) -> list[Entry]:
         return list(map(Entry._make, json.loads(_one(self._db, query, *parameters))))
 
-    def _adopt(self, schema: Schema, folder: Path | None) -> None:
-        if self.recall("labelled") not in (None, schema.labelled):
+    def _record_schema(self, schema: Schema, folder: Path | None) -> None:
+        if self.get_fact("labelled") not in (None, schema.labelled):
             kinds = ("clicks alone", "impressions")
             raise InputError(
                 f"{folder} holds {kinds[not schema.labelled]}, but this model was trained on "
-                f"{kinds[schema.labelled]}. Give it a state folder of its entry."
+                f"{kinds[schema.labelled]}. Give it a state folder of its own."
             )
-        self.remember("labelled", schema.labelled)
+        self.set_fact("labelled", schema.labelled)
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]
         if schema.click_if and "label" in map(key, Condition(schema.click_if, "").names):
             names.append("label")
-        self.remember("features", sorted({*names, *(self.recall("features") or ())}))
+        self.set_fact("features", sorted({*names, *(self.get_fact("features") or ())}))
 
 
 def stored_events(folder: Path) -> pa.Table:
@@ -188,7 +189,7 @@ def _connect(path: Path | str) -> closing[sqlite3.Connection]:
     return closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False))
 
 
-def _hold(lock: sqlite3.Connection, folder: Path) -> None:
+def _lock_folder(lock: sqlite3.Connection, folder: Path) -> None:
     """An open transaction is a lock on any system, and ends with its process."""
     try:
         lock.executescript("PRAGMA busy_timeout = 0; BEGIN EXCLUSIVE;")

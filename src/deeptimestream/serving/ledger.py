@@ -1,4 +1,4 @@
-"""The rule of `data.repeats`, one event at a time: what each arrival changes."""
+"""The rule of `log.repeats`, one event at a time: what each arrival changes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +56,7 @@ class Ledger:
         return list(self._entries(Entry(*event, 0, 0)))
 
     def _entries(self, new: Entry) -> Iterator[Entry]:
-        old = self._by_id.get(new.event_id) or self._by_key[new.key].get(self._holder(new))
+        old = self._by_id.get(new.event_id) or self._by_key[new.key].get(self._identity(new))
         if old is not None:
             new = new._replace(
                 time=min(old.time, new.time),
@@ -94,10 +94,10 @@ class Ledger:
         if entry.label == WITHDRAWN:
             self._by_key[entry.key].pop(entry.event_id, None)
             return
-        self._by_key[entry.key][self._holder(entry)] = entry
+        self._by_key[entry.key][self._identity(entry)] = entry
         if entry.event_id is not None:
             self._by_id[entry.event_id] = entry
 
-    def _holder(self, entry: Entry) -> object:
+    def _identity(self, entry: Entry) -> object:
         """What tells an entry from the others of its key."""
         return object() if entry.event_id is None and self._count_copies else entry.event_id

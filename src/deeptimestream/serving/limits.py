@@ -1,4 +1,4 @@
-"""What the server refuses, so that no request can take it from the others."""
+"""Limits on requests, so that no one request can starve the others."""
 
 from dataclasses import dataclass
 

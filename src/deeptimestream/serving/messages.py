@@ -17,7 +17,7 @@ with_attributes = with_config(ConfigDict(extra="allow"))
 
 @with_attributes
 class Candidate(TypedDict):
-    """An item that the server has not met, with its attributes as further fields."""
+    """An item that is new to the server, with its attributes as further fields."""
 
     item_id: Id
 
@@ -42,7 +42,7 @@ class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class _Question(_Request):
+class _UserRequest(_Request):
     user_id: Raw[Id]
     timestamp: Raw[Timestamp | None] = Field(None, description="By default, the server's clock.")
     context: dict[str, Any] | None = None
@@ -50,11 +50,11 @@ class _Question(_Request):
     profile: dict[str, Any] | None = Field(None, description="Attributes of a new user.")
 
 
-class ScoreRequest(_Question):
+class ScoreRequest(_UserRequest):
     items: list[Raw[Id | Candidate]]
 
 
-class RankRequest(_Question):
+class RankRequest(_UserRequest):
     top: StrictInt = Field(10, ge=1)
 
 

@@ -9,29 +9,29 @@ from typing import Generic, TypeVar
 from deeptimestream.serving.limits import Limits, RefusalError
 
 Job = TypeVar("Job")
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 
 @dataclass(eq=False)
-class _Waiter(Generic[Job, Result]):
+class _Waiter(Generic[Job, Answer]):
     job: Job
-    result: asyncio.Future[Result]
+    result: asyncio.Future[Answer]
 
 
-class BoundedQueue(Generic[Job, Result]):
-    """Hands `work` up to `group` jobs at a time. A job that is refused was never started."""
+class BoundedQueue(Generic[Job, Answer]):
+    """Passes jobs to `work`, up to `group` at a time. A refused job was never started."""
 
     def __init__(
-        self, work: Callable[[list[Job]], Awaitable[list[Result]]], limits: Limits, group: int = 1
+        self, work: Callable[[list[Job]], Awaitable[list[Answer]]], limits: Limits, group: int = 1
     ) -> None:
         self._work, self._limits, self._group = work, limits, group
-        self._waiting: deque[_Waiter[Job, Result]] = deque()
+        self._waiting: deque[_Waiter[Job, Answer]] = deque()
         self._worker: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def submit(self, job: Job) -> Result:
+    async def submit(self, job: Job) -> Answer:
         if len(self) >= self._limits.waiting:
             limit = self._limits.named("waiting")
             raise RefusalError(503, f"Waiting requests are at {limit}. Try again shortly.")
@@ -46,7 +46,7 @@ class BoundedQueue(Generic[Job, Result]):
         finally:
             timer.cancel()
 
-    def _expire(self, waiter: _Waiter[Job, Result]) -> None:
+    def _expire(self, waiter: _Waiter[Job, Answer]) -> None:
         if waiter in self._waiting:
             self._waiting.remove(waiter)
             limit = self._limits.named("wait_seconds")

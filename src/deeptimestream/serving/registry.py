@@ -1,4 +1,4 @@
-"""The users and items that live events have brought, and what those events said about them."""
+"""The users and items first seen in live events, and the attributes that events give."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from deeptimestream.serving.ledger import Entry
 from deeptimestream.storage.arrays import Array, Growing
 from deeptimestream.storage.arrow import plain
 
-Claims = dict[str, tuple[int, str]]  # for each attribute: the time of an event, and its value
+Observed = dict[str, tuple[int, str]]  # for each attribute: its earliest event's time and value
 Pending = dict[tuple[str, str, str], object]  # by owner, id and attribute
 
 
@@ -31,7 +31,7 @@ def _typed(kind: Kind, cell: str) -> object:
         return None
 
 
-class _Descriptions:
+class _Attributes:
     """The attributes of the users or of the items: the log's, and those that events add."""
 
     def __init__(self, owner: str, logged: pa.Table, kinds: Mapping[str, Kind]) -> None:
@@ -41,20 +41,20 @@ class _Descriptions:
             for name, column in self._logged.items()
         }
         self._owner, self._size, self._kinds = owner, len(logged), kinds
-        self.claims: dict[int, Claims] = {}  # entries are replaced, so a shallow copy stays put
+        self.observed: dict[int, Observed] = {}  # entries are replaced, so copies can be shallow
 
     def observe(self, codes: Array, events: Iterable[Entry]) -> set[int]:
-        """The codes whose attributes these events change."""
+        """Record the events' attributes, and return the codes whose attributes changed."""
         changed = set()
         for code, event in zip(codes.tolist(), events, strict=True):
             for name, cell in event.features.items():
                 if name not in self._kinds or (code < self._size and self._is_logged[name][code]):
                     continue
-                claims, claim = self.claims.get(code, {}), (event.time, cell)
-                old = claims.get(name, (NEVER, ""))
+                earliest, new = self.observed.get(code, {}), (event.time, cell)
+                old = earliest.get(name, (NEVER, ""))
                 # A stored value may have been meant for a model that typed it otherwise.
-                if claim < old and _typed(self._kinds[name], cell) is not None:
-                    self.claims[code] = claims | {name: claim}
+                if new < old and _typed(self._kinds[name], cell) is not None:
+                    self.observed[code] = earliest | {name: new}
                     if cell != old[1]:
                         changed.add(code)
         return changed
@@ -68,14 +68,14 @@ class _Descriptions:
         may_add: bool,
         is_past: bool,
     ) -> None:
-        """Raises unless `features` agree with what is known, or `pending` so far, which they join."""
+        """Raise if `features` contradict known or `pending` values. New ones join `pending`."""
         for name in features.keys() & self._kinds.keys():
             kind, place = self._kinds[name], (self._owner, id_, name)
             given, known = _typed(kind, features[name]), pending.get(place)
             if 0 <= code < self._size and self._is_logged[name][code]:
                 known = given if is_past else self._logged[name][code].as_py()
-            elif name in self.claims.get(code, ()):
-                known = _typed(kind, self.claims[code][name][1])
+            elif name in self.observed.get(code, ()):
+                known = _typed(kind, self.observed[code][name][1])
             elif known is None and (may_add or code == UNKNOWN):
                 known = pending[place] = given
             if given is not None and not same_value(known, given):
@@ -83,7 +83,9 @@ class _Descriptions:
 
     def rows(self, changed: Iterable[int]) -> tuple[Array, pa.Table]:
         codes = np.fromiter(changed, np.int32)
-        records = [{name: cell for name, (_, cell) in self.claims[code].items()} for code in codes]
+        records = [
+            {name: cell for name, (_, cell) in self.observed[code].items()} for code in codes
+        ]
         given, rows = feature_table(records, self._kinds), pa.array(codes, mask=codes >= self._size)
         merged = {
             name: pc.coalesce(column.take(rows), given[name])
@@ -96,11 +98,11 @@ class Registry:
     def __init__(self, model: Model) -> None:
         self.entities = copy.deepcopy(model.feature_store.entities)
         log, kinds = model.log, model.schema.item_attributes
-        self._users = _Descriptions("user", log.user_attributes, model.schema.user_attributes)
-        self._items = _Descriptions("item", log.item_attributes, kinds)
+        self._users = _Attributes("user", log.user_attributes, model.schema.user_attributes)
+        self._items = _Attributes("item", log.item_attributes, kinds)
         self._period, self._spec = log.period, model.spec
         self._first_seen = Growing(model.dataset.first_seen)  # the time of each item's first event
-        # With these met, no newcomer has an embedding, and none has to be looked for.
+        # Register every id that has an embedding now, so that new items need no look-up.
         embedded = model.vocabularies["item_id"].fields[0].values
         unlogged = embedded.filter(pc.invert(pc.is_in(embedded, log.item_ids)))
         self.entities.add_items(unlogged, feature_table([{}] * len(unlogged), kinds))
@@ -130,7 +132,7 @@ class Registry:
             self._items.check(item, code, features, pending, False, False)
 
     def register(self, events: Sequence[Entry], time: Array) -> tuple[Array, Array, int]:
-        """The events' users and items, and since when counts are out of date."""
+        """The codes of the events' users and items, and the time from which counts are outdated."""
         known_users = len(self.entities.users)
         user = self.entities.register_users([event.user for event in events])
         item = self._register_items([event.item for event in events])
@@ -149,7 +151,7 @@ class Registry:
             "users": entities.users.later,
             "items": entities.items.later,
             "categories": entities.categories.later,
-            "claims": [self._users.claims.copy(), self._items.claims.copy()],
+            "claims": [self._users.observed.copy(), self._items.observed.copy()],
         }
 
     @property
@@ -157,17 +159,19 @@ class Registry:
         return self._first_seen.values
 
     def restore(self, state: Mapping[str, Any], first_seen: Array) -> int:
-        """Give everyone the code that they had. Returns as `register` does, for the model's log."""
+        """Load a saved `state`. Returns the time from which the log's counts are outdated."""
         logged_users = len(self.entities.users)
         self.entities.register_users(state["users"])
         self._register_items(state["items"])
         self.entities.categories.add(state["categories"])
-        for descriptions, saved in zip((self._users, self._items), state["claims"], strict=True):
-            descriptions.claims = {
-                int(code): {name: tuple(claim) for name, claim in claims.items()}
-                for code, claims in saved.items()
+        for attributes, saved in zip((self._users, self._items), state["claims"], strict=True):
+            attributes.observed = {
+                int(code): {name: tuple(pair) for name, pair in earliest.items()}
+                for code, earliest in saved.items()
             }
-        outdated = self._describe(set(self._users.claims), set(self._items.claims), logged_users)
+        outdated = self._describe(
+            set(self._users.observed), set(self._items.observed), logged_users
+        )
         self._first_seen = Growing(first_seen)
         return outdated
 
@@ -179,7 +183,7 @@ class Registry:
         return codes
 
     def _describe(self, users: set[int], items: set[int], first_new_user: int) -> int:
-        """Returns the time from which counts are out of date, since a key of theirs has changed."""
+        """Apply changed attributes. Returns the time from which counts by them are outdated."""
         outdated = NEVER
         if users:
             moved = self._moved("user", self.entities.describe_users, *self._users.rows(users))

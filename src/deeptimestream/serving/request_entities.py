@@ -21,7 +21,7 @@ def _registered(codes: Array) -> Array:
 
 
 def code_unknown(ids: Sequence[str | None], codes: Array) -> tuple[Array, list[str]]:
-    """`codes` with a request's own for each unknown id, and those ids in the order of their codes."""
+    """Give each unknown id a code for this request. Returns `codes`, and those ids in order."""
     unknown: dict[str, int] = {}
     for place in np.flatnonzero(codes == UNKNOWN).tolist():
         if (name := ids[place]) is not None:
@@ -53,7 +53,7 @@ class _RequestBags:
 
 
 class RequestEntities(Entities):
-    """A view for reading. `items` are the unknown ids that `code_unknown` found, with their attributes."""
+    """A read-only view of `known`, plus one request's `profile` and unknown `items`."""
 
     def __init__(
         self, known: Entities, model: Model, profile: Features, items: Mapping[str, Features]

@@ -18,7 +18,8 @@ from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.timelines import EventColumns
 from deeptimestream.model.model import Model, Ranked, Time
 from deeptimestream.reading import feature_table, live
-from deeptimestream.reading.live import EventBatch, Features, Record, RecordReader, as_id
+from deeptimestream.reading.formats.records import Record
+from deeptimestream.reading.live import EventBatch, Features, RecordReader, as_id
 from deeptimestream.scoring.scores import best_first, score_items
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.ledger import Entry, Ledger
@@ -33,6 +34,7 @@ from deeptimestream.serving.snapshot import Snapshots
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import MINUTE
 
+_CONTEXTS_CACHED = 1_024
 _SLICE = 1_024  # events applied at a time, while requests wait
 _ON_TIME = 10 * MINUTE  # from the server's clock: such an event is no stray, even after a long lull
 
@@ -57,7 +59,7 @@ class LiveScorer:
         self.reader = RecordReader(model.schema, model.newest_event)
         self._registry = Registry(model)
         self._segments = SegmentStore(model.feature_store, self._registry.entities)
-        self._context = lru_cache(1024)(lambda pairs: model.context_bag(dict(pairs)))
+        self._context = lru_cache(_CONTEXTS_CACHED)(lambda pairs: model.context_bag(dict(pairs)))
         self._adding, self._applied = threading.Lock(), 0
         self._journal = Journal(None if state is None else Path(state), model.schema)
         self._snapshots: Snapshots | None = None
@@ -76,7 +78,7 @@ class LiveScorer:
 
     @property
     def newest_event(self) -> int:
-        """How far the feed has come. A few events that are dated far ahead do not move it."""
+        """The time of the newest event, ignoring a few that are dated far ahead."""
         with self._segments.lock:
             if self._newest_as_of != self._applied:
                 self._newest = max(self._newest, self._segments.feed_end())
@@ -90,20 +92,20 @@ class LiveScorer:
     def add(self, events: Iterable[Record]) -> Receipt:
         """Take all of these events, or none. Each has the fields of a row of the log.
 
-        They may come in any order, and any number of times. See `data.repeats`.
+        They may come in any order, and any number of times. See `log.repeats`.
         """
-        (outcome,) = self.commit([self.reader.delivery(events)])
+        (outcome,) = self.commit([self.reader.event_batch(events)])
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
 
-    def commit(self, deliveries: Sequence[EventBatch]) -> list[Receipt | InputError]:
+    def commit(self, batches: Sequence[EventBatch]) -> list[Receipt | InputError]:
         """`add` for several callers, with one write to the disk. Each is refused on its own."""
         with self._adding:
-            related = self._journal.related_to([e for each in deliveries for e in each.events])
+            related = self._journal.related_to([e for each in batches for e in each.events])
             ledger, pending = Ledger(related, self.model.schema.count_copies), Pending()
             outcomes, entries = list[Receipt | InputError](), list[Entry]()
-            for events, filtered, ignored in deliveries:
+            for events, filtered, ignored in batches:
                 try:
                     ledger.check(events)
                     self._registry.check_events(events, with_these := pending.copy())
@@ -135,7 +137,7 @@ class LiveScorer:
     ) -> Array:
         """A score for each item, from the events strictly before `at`: by default, now.
 
-        An item is an id, or `{"item_id": ...}` with a newcomer's attributes; `profile` holds those
+        An item is an id, or `{"item_id": ...}` with a new item's attributes; `profile` holds those
         of a new user. A `history` stands in for all the user's events. None of these is kept.
         """
         time, (ids, described) = self.reader.time(at), self.reader.candidates(items)
@@ -163,11 +165,11 @@ class LiveScorer:
         return list(map(Ranked, store.entities.item_names(items[best]), scores[best].tolist()))
 
     def events(self) -> pa.Table:
-        """All that was taken, as a log in which late clicks have joined their impressions."""
+        """All accepted events, as a log in which late clicks have joined their impressions."""
         return self._journal.table()
 
     def settle(self) -> None:
-        """Wait for the work that other threads are doing on the counts."""
+        """Wait for background merges of the counts to finish."""
         with self._segments.lock:
             self._segments.settle()
 
@@ -208,11 +210,9 @@ class LiveScorer:
         history: Iterable[Record] | None,
         profile: Record | None,
     ) -> tuple[FeatureStore, int, Array]:
-        """What one request sees, and the codes of its user and of `ids` there."""
-        user, attributes = (
-            as_id(user, "user_id"),
-            self.reader.features(profile, "user", "profile field"),
-        )
+        """The feature store for one request, and the codes of its user and of `ids` in it."""
+        user = as_id(user, "user_id")
+        attributes = self.reader.features(profile, "user", "profile field")
         entries = [] if history is None else self._history_entries(history, user)
         described = described + [(e.item, e.features) for e in entries if e.features]
         every_id = ids + [entry.item for entry in entries]
@@ -239,10 +239,8 @@ class LiveScorer:
         return store, code, codes[: len(ids)]
 
     def _history_entries(self, history: Iterable[Record], user: str) -> list[Entry]:
-        ledger, events = (
-            Ledger((), self.model.schema.count_copies),
-            self.reader.history(history, user),
-        )
+        ledger = Ledger((), self.model.schema.count_copies)
+        events = self.reader.history(history, user)
         ledger.check(events)
         events.sort(key=lambda event: event.time)  # so that none is withdrawn
         return [entry for event in events for entry in ledger.add(event)]

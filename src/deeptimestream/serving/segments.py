@@ -20,9 +20,9 @@ from deeptimestream.storage.arrays import Array, ranges
 from deeptimestream.storage.disk import store_for
 from deeptimestream.storage.lazy import lazy
 
-RATIO = 6  # a tier is merged with the newer ones unless it is this many times their size
-TINY = 256  # rows that cost less to merge again than to read as a segment of their own
-QUICK = 8_192  # rows that are merged on the spot; more go to another thread
+SIZE_RATIO = 6  # a segment is merged with the newer ones unless it is this many times their size
+TINY_ROWS = 256  # rows that cost less to merge again than to read as a segment of their own
+INLINE_MERGE_ROWS = 8_192  # rows that are merged on the spot; more go to another thread
 
 logger = logging.getLogger(__name__)
 
@@ -86,14 +86,17 @@ class LiveSegment:
 
 
 class SegmentStore:
-    """The model's log, then live events. Callers hold `lock`; a `FeatureStore` stays valid without it."""
+    """Levels of segments: the model's log, then live events.
+
+    Callers hold `lock`. A `FeatureStore` from here stays valid without it.
+    """
 
     def __init__(self, logged: FeatureStore, entities: Entities) -> None:
         self.lock = threading.Condition()
         self._logged = logged.shared[0]
         self._labelled = self._logged.impressions is not None
         self._entities, self._spec, self._floor = entities, logged.spec, logged.floor
-        self._tiers = [LiveSegment(self._logged, int(self._logged.events.time.max()))]
+        self._levels = [LiveSegment(self._logged, int(self._logged.events.time.max()))]
         self._buffer: list[Arrivals] = []
         self._buffered = 0
         self._pool = ThreadPoolExecutor(3, "merge")  # so that a huge merge blocks no lesser one
@@ -101,10 +104,10 @@ class SegmentStore:
     def apply(self, rows: EventColumns, changes: Array, others: Array) -> None:
         """`changes` is [2, rows]: the clicks, then the impressions, that each row adds or removes.
 
-        A change is void if the model's log has more copies of the event than the feed's `others`.
+        A change is void if the model's log has more copies of the event than the live `others`.
         """
         types: list[EventType] = ["clicks", "impressions"] if self._labelled else ["clicks"]
-        if rows.time.min() <= self._tiers[0].newest:
+        if rows.time.min() <= self._levels[0].newest:
             for number, events in enumerate(types):
                 logged = _matches(rows, self._logged.of_type(events))[0]
                 changes[number] *= np.bincount(logged, minlength=len(rows.time)) <= others[number]
@@ -118,62 +121,62 @@ class SegmentStore:
         return Arrivals(clicks, impressions if self._labelled else None)
 
     def _remove(self, events: EventType, row: EventColumns) -> None:
-        """Rebuilds the tier that holds the row. That is rare, and the tier is usually a new one."""
+        """Rebuilds the level that holds the row. That is rare, and it is usually a small one."""
         while True:
-            found = ((t, _matches(row, t.segment.of_type(events))[1]) for t in self.live()[::-1])
-            tier, positions = next((t, at) for t, at in found if len(at))
-            if not tier.is_merging:
+            found = ((s, _matches(row, s.segment.of_type(events))[1]) for s in self.live()[::-1])
+            level, positions = next((s, at) for s, at in found if len(at))
+            if not level.is_merging:
                 break
             self.lock.wait()
-        timelines = tier.segment.of_type(events)
+        timelines = level.segment.of_type(events)
         rest = {events: timelines.columns.take(np.arange(len(timelines)) != positions[0])}
-        rebuilt = self._merged([Arrivals.of(tier.segment)._replace(**rest)])
-        self._swap([tier], rebuilt, tier.outdated)
+        rebuilt = self._merged([Arrivals.of(level.segment)._replace(**rest)])
+        self._swap([level], rebuilt, level.outdated)
 
     def _add(self, arrivals: Arrivals) -> None:
         if size := arrivals.size:
             self._buffer.append(arrivals)
             self._buffered += size
-        if self._buffered >= QUICK // 4:
+        if self._buffered >= INLINE_MERGE_ROWS // 4:
             self._flush()
 
     def outdate(self, since: int) -> None:
         """A user or item with events from `since` on has changed a key: count them again."""
         if since != NEVER:
-            for tier in self._tiers:
-                tier.outdated += tier.newest >= since
-            self._tidy()
+            for level in self._levels:
+                level.outdated += level.newest >= since
+            self._compact()
 
     def feature_store(self) -> FeatureStore:
         self._flush()
-        segments = [tier.segment for tier in self._tiers]
+        segments = [level.segment for level in self._levels]
         return FeatureStore(segments, segments, self._entities, self._spec, self._floor)
 
     def feed_end(self) -> int:
         """The time of the newest event that is no stray."""
         self._flush()
-        tail = period.newest(np.concatenate([tier.tail for tier in self._tiers]))
-        return period.feed_end(tail, sum(len(tier.segment.events) for tier in self._tiers))
+        tail = period.newest(np.concatenate([level.tail for level in self._levels]))
+        return period.feed_end(tail, sum(len(level.segment.events) for level in self._levels))
 
     def live(self) -> list[LiveSegment]:
         self._flush()
-        return self._tiers[1:]
+        return self._levels[1:]
 
-    def restore(self, tiers: list[LiveSegment]) -> None:
-        self._tiers += tiers
-        self._tidy()
+    def restore(self, levels: list[LiveSegment]) -> None:
+        self._levels += levels
+        self._compact()
 
     def empty_segment(self) -> Segment:
         nothing = self._logged.events.columns.take(slice(0))
         return self._merged([self._arrivals(nothing, np.zeros((2, 0)))]).segment
 
     def personal_segment(self, rows: EventColumns, changes: Array, entities: Entities) -> Segment:
-        """Of a history that a caller brings. `changes` are as for `apply`."""
+        """A segment for the history sent with a request. `changes` are as for `apply`."""
         counters = (counter for counter in self._spec.counters if counter.is_personal)
         return index([self._arrivals(rows, changes)], entities, counters)
 
     def settle(self) -> None:
-        self.lock.wait_for(lambda: not any(tier.is_merging for tier in self._tiers))
+        self.lock.wait_for(lambda: not any(level.is_merging for level in self._levels))
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -181,52 +184,54 @@ class SegmentStore:
     def _flush(self) -> None:
         if not self._buffer:
             return
-        last = self._tiers[-1]
-        absorbs = len(self._tiers) > 1 and len(last) < TINY and not last.is_merging
-        tier = self._merged(self._buffer + [Arrivals.of(last.segment)] * absorbs)
-        self._tiers[len(self._tiers) - absorbs :] = [tier]
+        last = self._levels[-1]
+        absorbs = len(self._levels) > 1 and len(last) < TINY_ROWS and not last.is_merging
+        level = self._merged(self._buffer + [Arrivals.of(last.segment)] * absorbs)
+        self._levels[len(self._levels) - absorbs :] = [level]
         self._buffer, self._buffered = [], 0
-        self._tidy()
+        self._compact()
 
-    def _tidy(self) -> None:
+    def _compact(self) -> None:
         chosen: list[LiveSegment] = []
-        for tier in reversed(self._tiers[1:]):
-            if tier.is_merging or (chosen and len(tier) >= RATIO * sum(map(len, chosen))):
+        for level in reversed(self._levels[1:]):
+            if level.is_merging or (chosen and len(level) >= SIZE_RATIO * sum(map(len, chosen))):
                 break
-            chosen.insert(0, tier)
-        if len(chosen) > 1 and len(chosen[-1]) >= TINY:
-            self._replace(chosen)
-        for tier in self._tiers.copy():
-            if tier.outdated and not tier.is_merging:
-                self._replace([tier])
+            chosen.insert(0, level)
+        if len(chosen) > 1 and len(chosen[-1]) >= TINY_ROWS:
+            self._rebuild(chosen)
+        for level in self._levels.copy():
+            if level.outdated and not level.is_merging:
+                self._rebuild([level])
 
-    def _replace(self, tiers: list[LiveSegment]) -> None:
-        outdated = sum(tier.outdated for tier in tiers)
-        if sum(map(len, tiers)) <= QUICK:
-            self._swap(tiers, self._merged([Arrivals.of(tier.segment) for tier in tiers]), outdated)
+    def _rebuild(self, levels: list[LiveSegment]) -> None:
+        outdated = sum(level.outdated for level in levels)
+        if sum(map(len, levels)) <= INLINE_MERGE_ROWS:
+            self._swap(
+                levels, self._merged([Arrivals.of(level.segment) for level in levels]), outdated
+            )
             return
-        for tier in tiers:
-            tier.is_merging = True
-        self._pool.submit(self._replace_aside, tiers, outdated)
+        for level in levels:
+            level.is_merging = True
+        self._pool.submit(self._rebuild_in_background, levels, outdated)
 
-    def _replace_aside(self, tiers: list[LiveSegment], outdated: int) -> None:
+    def _rebuild_in_background(self, levels: list[LiveSegment], outdated: int) -> None:
         try:
-            merged = self._merged([Arrivals.of(tier.segment) for tier in tiers])
+            merged = self._merged([Arrivals.of(level.segment) for level in levels])
             with self.lock:
-                self._swap(tiers, merged, outdated)
-                self._tidy()
+                self._swap(levels, merged, outdated)
+                self._compact()
         except Exception:
             logger.exception("Could not merge live events. They still count; reads are slower.")
         finally:
             with self.lock:
-                for tier in tiers:
-                    tier.is_merging = False
+                for level in levels:
+                    level.is_merging = False
                 self.lock.notify_all()
 
-    def _swap(self, tiers: list[LiveSegment], merged: LiveSegment, outdated_before: int) -> None:
-        merged.outdated = sum(tier.outdated for tier in tiers) - outdated_before
-        first = self._tiers.index(tiers[0])
-        self._tiers[first : first + len(tiers)] = [merged]
+    def _swap(self, levels: list[LiveSegment], merged: LiveSegment, outdated_before: int) -> None:
+        merged.outdated = sum(level.outdated for level in levels) - outdated_before
+        first = self._levels.index(levels[0])
+        self._levels[first : first + len(levels)] = [merged]
 
     def _merged(self, parts: Sequence[Arrivals]) -> LiveSegment:
         segment = index(parts, self._entities, self._spec.counters)

@@ -23,13 +23,13 @@ from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.files import flush
 from deeptimestream.storage.folders import checksum_of, verify
 
-INTERVAL = 50_000  # events between snapshots, unless there are more newcomers to write than that
+INTERVAL = 50_000  # events between snapshots, unless there are more new ids to write than that
 
 logger = logging.getLogger(__name__)
 
 
 class Snapshots:
-    """Callers hold the lock of `segments`."""
+    """Saves and restores snapshots in `folder`. Callers hold the lock of `segments`."""
 
     def __init__(
         self,
@@ -43,65 +43,65 @@ class Snapshots:
         self._journal, self._registry, self._segments = journal, registry, segments
         self._writer = ThreadPoolExecutor(1, "snapshot")
         self._writing: Future[None] | None = None
-        self._position = self._newcomers = 0
+        self._position = self._new_ids = 0
         self._written: dict[str, int] = {}  # the checksum of each file, by its name
 
     def restore(self) -> int:
         """Load the snapshot, if one fits. Returns the journal position that it reaches."""
-        saved = self._journal.recall("snapshot")
+        saved = self._journal.get_fact("snapshot")
         if saved is None or saved["fingerprint"] != self._fingerprint:
             return 0
         try:
             verify(self._folder, saved["checksums"])
             first_seen = _read(self._path(saved["born"]))["born"]
-            tiers = [LiveSegment(self._segment(tier["name"]), **tier) for tier in saved["tiers"]]
+            levels = [LiveSegment(self._segment(each["name"]), **each) for each in saved["tiers"]]
         except (OSError, KeyError, ValueError) as error:
             logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
             return 0
         self._segments.outdate(self._registry.restore(saved["registry"], first_seen))
-        self._segments.restore(tiers)
+        self._segments.restore(levels)
         self._position, self._written = saved["position"], saved["checksums"]
         return self._position
 
     def save_if_due(self, position: int) -> None:
         is_idle = self._writing is None or self._writing.done()
-        if is_idle and position - self._position >= max(INTERVAL, self._newcomers):
+        if is_idle and position - self._position >= max(INTERVAL, self._new_ids):
             self.save(position)
 
     def save(self, position: int) -> None:
         """Note the state now, and write it on another thread."""
         if position == self._position:
             return
-        tiers, registry = self._segments.live(), self._registry.state()
+        levels, registry = self._segments.live(), self._registry.state()
         manifest = {
             "fingerprint": self._fingerprint,
             "position": position,
             "registry": registry,
             "born": f"born-{self._fingerprint}-{position}",
-            "tiers": [{"name": t.name, "newest": t.newest, "outdated": t.outdated} for t in tiers],
+            "tiers": [{"name": s.name, "newest": s.newest, "outdated": s.outdated} for s in levels],
         }
-        self._position, self._newcomers = position, len(registry["users"]) + len(registry["items"])
+        self._position, self._new_ids = position, len(registry["users"]) + len(registry["items"])
         self._writing = self._writer.submit(
-            self._save, manifest, tiers, self._registry.first_seen.copy()
+            self._save, manifest, levels, self._registry.first_seen.copy()
         )
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _save(self, manifest: dict[str, Any], tiers: list[LiveSegment], first_seen: Array) -> None:
+    def _save(self, manifest: dict[str, Any], levels: list[LiveSegment], first_seen: Array) -> None:
         try:
             self._folder.mkdir(exist_ok=True)
-            born_file = self._path(manifest["born"])
-            written = {born_file.name: _write(born_file, {"born": first_seen})}
-            for tier in tiers:
-                file = self._path(tier.name)
+            first_seen_file = self._path(manifest["born"])
+            written = {first_seen_file.name: _write(first_seen_file, {"born": first_seen})}
+            for level in levels:
+                file = self._path(level.name)
                 if file.name in self._written:
                     written[file.name] = self._written[file.name]
                 else:
-                    arrays = {path: vars(at)[name] for path, at, name in _arrays(tier.segment)}
+                    arrays = {path: vars(at)[name] for path, at, name in _arrays(level.segment)}
                     written[file.name] = _write(file, arrays)
             flush(self._folder)
-            self._journal.remember("snapshot", manifest | {"checksums": written})
+            self._journal.set_fact("snapshot", manifest | {"checksums": written})
             self._written = written
             for file in self._folder.glob("*.arrow"):
                 if file.name not in written:
@@ -149,7 +149,7 @@ def _read(path: Path) -> dict[str, Array]:
 
 
 def _fingerprint(model: Model) -> str:
-    """Of all that decides the codes, and the contents of a live segment."""
+    """A digest of all that decides the codes, and the contents of a live segment."""
     setup = pa.array([version("deep-time-stream"), model.spec.model_dump_json()])
     known = [field.values for each in model.vocabularies.values() for field in each.fields]
     categories = model.dataset.entities.categories

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_SMALL_SORT = 512  # rows, below which `np.lexsort` is as fast
+
 
 def digest(*arrays: Array | pa.Array) -> str:
-    """A name for these types, shapes and values."""
+    """A hash of the arrays' types, shapes and values."""
     hasher = hashlib.sha256()
     for array in arrays:
         if isinstance(array, pa.Array):
@@ -37,7 +39,7 @@ def stable_order(*keys: Array) -> Array:
     NumPy sorts plain integers with vector instructions, so positions ride in the keys' low bits.
     """
     size = len(keys[0])
-    if size < 512:
+    if size < _SMALL_SORT:
         return np.lexsort(keys[::-1])
     low_bits = size.bit_length()
     positions: Array = np.arange(size, dtype=np.int32 if low_bits < 32 else np.int64)
@@ -86,18 +88,18 @@ def frozen(array: Array, dtype: Any) -> Array:
 
 
 class Growing:
-    """An array that is appended to in amortised constant time. It never writes to its seed."""
+    """An array that is appended to in amortised constant time. It never writes to `initial`."""
 
-    def __init__(self, seed: Array) -> None:
-        self._seed = self._buffer = self.values = seed
+    def __init__(self, initial: Array) -> None:
+        self._initial = self._buffer = self.values = initial
 
     def __deepcopy__(self, memo: object) -> "Growing":
         return Growing(self.values)
 
     def put(self, index: Array, values: Array) -> None:
         """Overwrite in place, which copies that were taken of this array will see."""
-        if self._buffer is self._seed:
-            self._buffer = self.values = self._seed.copy()
+        if self._buffer is self._initial:
+            self._buffer = self.values = self._initial.copy()
         self.values[index] = values
 
     def extend(self, more: Array) -> None:

@@ -1,4 +1,4 @@
-"""Where columns as long as a log are made and held. This one keeps them in memory."""
+"""The interface for building long columns, and its form that keeps them in memory."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -11,10 +11,10 @@ from deeptimestream.storage.arrays import Array, stable_order
 
 
 class ColumnStore:
-    """Makes and holds columns as long as a log: here in memory, or `DiskStore` a block at a time."""
+    """Builds columns with a row for each event, in memory. `DiskStore` builds them on disk."""
 
     def blocks(self, size: int) -> list[slice]:
-        """At least one, so that a column with no rows still gets its type."""
+        """Slices that cover `size` rows: at least one, so that an empty column gets its type."""
         return [slice(0, size)]
 
     def blocks_of_groups(self, key: Array) -> list[slice]:
@@ -43,7 +43,7 @@ class ColumnStore:
         return build()
 
     def under(self, name: str) -> "ColumnStore":
-        """The same, with `name` put before the names that `indexed` is given."""
+        """This store, with `name` put before the names that `indexed` is given."""
         return self
 
     def map(self, function: Callable[..., Array], *columns: Array) -> Array:

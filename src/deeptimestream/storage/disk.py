@@ -26,7 +26,7 @@ _SORT_BYTES = 28  # that `stable_order` needs for each row
 
 @dataclass(frozen=True)
 class DiskStore(ColumnStore):
-    """The files have no names, so they go with the last array that uses them, or the process."""
+    """Builds columns in unnamed mapped files, which vanish with the last array that uses them."""
 
     folder: Path | None = None
     memory_limit: int | None = None  # bytes for one sort; by default, 40% of the machine's
@@ -91,7 +91,7 @@ _current: ContextVar[DiskStore] = ContextVar("scratch")
 
 
 def on_disk() -> DiskStore:
-    """In the `scratch` folder that is in force, or else the system's temporary one."""
+    """A store in the current `scratch` folder, or else in the system's temporary one."""
     return _current.get(DiskStore())
 
 

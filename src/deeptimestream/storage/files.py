@@ -44,9 +44,9 @@ def copy_access(old: Path, new: Path) -> None:
 
 
 def copy_access_within(old: Path, new: Path, strictest: Path | None = None) -> None:
-    """`copy_access` for all in the folder `new`, from its namesakes in `old`.
+    """`copy_access` for each entry of the folder `new`, from the one of its name in `old`.
 
-    A file that has none takes after the most private of its neighbours' namesakes.
+    A file with no such entry gets the access of the most private of the others.
     """
     namesakes = {entry: old / entry.name for entry in new.iterdir()}
     files = filter(Path.is_file, namesakes.values())

@@ -13,8 +13,8 @@ from deeptimestream.storage.outputs import WORK, replacing_entries, settle
 
 RUN_INSIDE = "dts.run"  # the folder for checkpoints, where it cannot lie beside the output
 
-# By its marker, the other entries of each kind of folder that is read back. The rest is the user's.
-_OWN = {
+# For each marker file, the other entries that the product writes. The rest is the user's.
+_MANAGED = {
     "dts-model.json": (
         *("weights.safetensors", "vocabularies.parquet", "log", "metrics.json"),
         *("test_predictions.parquet", "curves.csv", "report.html"),
@@ -29,12 +29,12 @@ class ReplacedError(InputError):
 
 
 def is_marked(folder: Path, marker: str) -> bool:
-    """`marker` is the file by which the product knows its own folders of this kind."""
+    """Whether `folder` holds `marker`, the file that identifies one kind of product folder."""
     return _stamp(folder, marker) is not None
 
 
 def _stamp(folder: Path, marker: str) -> tuple[int, int] | None:
-    """Differs after each save. None if there is no marker."""
+    """The marker's inode and time, which differ after each save. None if it is not there."""
     for _ in range(2):  # a save may take the marker away just after `settle`
         settle(folder)
         try:
@@ -72,7 +72,7 @@ def check_output_file(path: Path, inputs: Iterable[Path] = ()) -> None:
     if not path.is_file():
         raise InputError(f"Cannot write {path}: it is a folder, pipe or device. Name a file.")
     for source in map(Path.expanduser, inputs):
-        for entry in _own_entries(source) or [source]:
+        for entry in _managed_entries(source) or [source]:
             for file in filter(Path.is_file, (entry, *entry.rglob("*"))):
                 if file.samefile(path):
                     raise InputError(
@@ -97,16 +97,16 @@ def _is_empty_folder(path: Path) -> bool:
     )
 
 
-def _own_entries(folder: Path) -> list[Path]:
-    markers = [marker for marker in _OWN if os.path.isfile(folder / marker)]  # noqa: PTH113
-    return [folder / name for marker in markers for name in (marker, *_OWN[marker])]
+def _managed_entries(folder: Path) -> list[Path]:
+    markers = [marker for marker in _MANAGED if os.path.isfile(folder / marker)]  # noqa: PTH113
+    return [folder / name for marker in markers for name in (marker, *_MANAGED[marker])]
 
 
 def _owner(path: Path) -> Path | None:
     """The product's folder among whose own files `path` lies, by its name or through links."""
     for form in (os.path.realpath(path), os.path.abspath(path)):  # noqa: PTH100
         for entry in (Path(form), *Path(form).parents):
-            if entry in _own_entries(entry.parent):
+            if entry in _managed_entries(entry.parent):
                 return entry.parent.resolve()
     return None
 

@@ -15,7 +15,7 @@ _MANIFEST = "index.json"
 
 
 class Index:
-    """Groups of columns, by name. All can be made again from the log, so none has to be there."""
+    """A cache of named groups of columns. A missing one is built again from the log."""
 
     def __init__(self) -> None:
         self._used: dict[str, Sequence[Array]] = {}
@@ -31,7 +31,7 @@ class Index:
         return self._used[name]
 
     def save(self, folder: Path, source: dict[str, int]) -> None:
-        """The columns that have been used, if any. `source` has the checksums of the log."""
+        """Write the columns that have been used. `source` has the checksums of the log."""
         if not self._used:
             return
         folder.mkdir()

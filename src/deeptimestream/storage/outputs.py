@@ -28,7 +28,7 @@ SCRATCH = "scratch"
 _LOCK, _DRAFT, _COMMITTED = "lock", "draft", "committed"
 # Within a draft: the entries, the marker, empty namesakes of what is to go, and what has gone.
 _PARTS = _NEW, _LAST, _OBSOLETE, _OLD = "new", "last", "obsolete", "old"
-_PATIENCE = 10  # seconds that a reader waits for the moves of a writer
+_READER_TIMEOUT = 10  # seconds that a reader waits for the moves of a writer
 
 _held: ContextVar[frozenset[Path]] = ContextVar("held", default=frozenset())
 
@@ -108,7 +108,7 @@ def replacing_entries(path: Path, marker: str, optional: Container[str]) -> Iter
 
 def settle(folder: Path) -> None:
     """Before reading `folder`: wait for the moves of a committed draft, or finish them."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _READER_TIMEOUT
     while os.path.lexists(folder / WORK / _COMMITTED):  # false, too, if we may not look
         try:
             with locked(folder):

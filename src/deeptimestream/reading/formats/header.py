@@ -9,7 +9,7 @@ from deeptimestream.reading.parsing.names import key
 def find_header(name: str, rows: Sequence[Sequence[str]], known: Collection[str]) -> int:
     """The first row with the most known column names.
 
-    Going by names, where a sniffer goes by widths, no data row can be taken for a title.
+    A sniffer goes by the widths of rows, and so may take a data row for a title.
     """
     filled = [{key(cell) for cell in row if cell.strip()} for row in rows]
     if not any(filled):

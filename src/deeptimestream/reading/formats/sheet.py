@@ -68,8 +68,8 @@ class Sheet:
 
     def recognise(self, role: str) -> str | None:
         """The column whose name is a usual spelling of the role."""
-        for tier in spellings(role):
-            found = sorted(column for column in self.columns if key(column) in tier)
+        for level in spellings(role):
+            found = sorted(column for column in self.columns if key(column) in level)
             if len(found) > 1 and role != "category":
                 raise InputError(
                     f"{self.name} has several columns that could be the {role}: {listed(found)}. "

@@ -1,4 +1,4 @@
-"""A look at an xlsx file before it is loaded, which takes memory for every cell it spans."""
+"""Refuses an oversized xlsx file before loading, which takes memory for every cell spanned."""
 
 import re
 import zipfile
@@ -9,6 +9,7 @@ from typing import IO
 from deeptimestream.errors import InputError
 from deeptimestream.reading.limits import MAX_EMPTY_CELLS, MAX_WORKBOOK_BYTES
 
+_EMPTY_PER_FILLED = 10  # cells, allowed even past MAX_EMPTY_CELLS
 _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,3})(\d{1,10})[^<>]*(?<!/)>""")
 
 
@@ -32,7 +33,8 @@ def _refuse_stray_cells(path: Path, part: IO[bytes]) -> None:
             filled, last_row = filled + len(found), max(last_row, *map(int, rows))
             columns.update(letters)
     last_column = max(columns, key=_column_number)
-    if last_row * _column_number(last_column) - filled > max(MAX_EMPTY_CELLS, 10 * filled):
+    empty = last_row * _column_number(last_column) - filled
+    if empty > max(MAX_EMPTY_CELLS, _EMPTY_PER_FILLED * filled):
         raise InputError(
             f"{path} has {filled:,} filled cells, but they reach column {last_column.decode()} and "
             f"row {last_row:,}, past the limit on empty cells. Delete the stray cells outside the "

@@ -6,7 +6,7 @@ import numpy as np
 
 Whole = TypeVar("Whole", int, np.ndarray)
 
-# The numbers that each form claims.
+# The range of numbers of each form.
 FORMS = {
     "yyyymm": range(19 * 10**4, 21 * 10**4),
     "yyyymmdd": range(19 * 10**6, 21 * 10**6),
@@ -18,7 +18,7 @@ FORMS = {
     "yymmddhhmm": range(10**6, 10**10),
     "yymmddhhmmss": range(10**10, 10**12),
 }
-UNASKED = ("yyyymmdd", "yyyymmddhhmmss")  # dates even in a log of Unix times
+ALWAYS_DATES = ("yyyymmdd", "yyyymmddhhmmss")  # dates even in a log of Unix times
 
 
 def fields(number: Whole, form: str) -> list[Whole]:
@@ -34,12 +34,12 @@ def fields(number: Whole, form: str) -> list[Whole]:
     return pairs[:1] + [pair % 100 for pair in pairs[1:]]
 
 
-def claims(number: Whole, form: str) -> bool | np.ndarray:
+def in_range(number: Whole, form: str) -> bool | np.ndarray:
     return (number >= FORMS[form].start) & (number < FORMS[form].stop)
 
 
 def fits(number: Whole, form: str) -> bool | np.ndarray:
-    """Whether the form claims the number, and each field is within its bounds."""
+    """Whether the number is in the form's range, and each field is within its bounds."""
     _, month, day, hour, minute, second = fields(number, form)
     date = (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-    return claims(number, form) & date & (hour < 24) & (minute < 60) & (second < 60)
+    return in_range(number, form) & date & (hour < 24) & (minute < 60) & (second < 60)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-# For each role, tiers of spellings. A better tier wins; two matches in one tier are ambiguous.
+# For each role, levels of spellings. A better level wins; two matches in one level are ambiguous.
 _SPELLINGS = {
     "user": ("user_id", "user uid customer_id visitor_id reviewer_id member_id"),
     "item": (
@@ -39,10 +39,10 @@ def words(name: str) -> set[str]:
 
 
 def spellings(role: str) -> list[set[str]]:
-    return [{key(name) for name in tier.split()} for tier in _SPELLINGS[role]]
+    return [{key(name) for name in level.split()} for level in _SPELLINGS[role]]
 
 
 def known_keys(more: Iterable[str] = ()) -> set[str]:
     """The keys by which a header is told from the title lines above it."""
-    recognised = (tier for role in _SPELLINGS for tier in spellings(role))
+    recognised = (level for role in _SPELLINGS for level in spellings(role))
     return {"id", *map(key, more)}.union(*recognised)

@@ -35,7 +35,7 @@ _UNREADABLE = "is not a time. Use Unix time or ISO text such as 2027-01-31 21:00
 
 
 class DateOrderNeededError(Exception):
-    """A date such as 01/02/2027, the argument, was met before the schema had a date order."""
+    """A date such as 01/02/2027, the argument, was found before the schema had a date order."""
 
 
 def zone(name: str) -> tzinfo:
@@ -55,7 +55,7 @@ def parse_time(value: str | int | float | datetime, schema: Schema) -> int:
     if schema.date_order is None and (order := _evident_order(cell)):
         schema = schema.model_copy(update={"date_order": order})
     try:
-        return _moment(cell, schema)
+        return _read_cell(cell, schema)
     except ValueError as error:
         raise InputError(f"{cells.quoted(cell)} {error}.") from None
     except DateOrderNeededError:
@@ -80,7 +80,7 @@ def read_times(column: pa.Array, schema: Schema) -> pa.Array:
         times = pa.nulls(len(column), pa.int64())
     if not times.null_count:
         return times
-    return fill_in(times, as_text(column), lambda cell: _moment(cell, schema))
+    return fill_in(times, as_text(column), lambda cell: _read_cell(cell, schema))
 
 
 def settle_date_order(texts: Iterable[pa.Array], example: str) -> DateOrder:
@@ -100,7 +100,7 @@ def settle_date_order(texts: Iterable[pa.Array], example: str) -> DateOrder:
 
 
 def _read_at_once(column: pa.Array, schema: Schema) -> pa.Array:
-    """The times that are of one common form, and null for those that `_moment` must read."""
+    """The times that are of one common form, and null for those that `_read_cell` must read."""
     if pa.types.is_string(column.type):
         if (digits := pc.ascii_is_decimal(column)).true_count > len(column) / 2:
             column = pc.if_else(digits, column, None) if digits.false_count else column
@@ -148,7 +148,7 @@ def _unit_of(number: float | Decimal) -> TimeUnit:
     return _UNITS[sum(abs(int(number)) >= bound for bound in _UNIT_BOUNDS)]
 
 
-def _moment(cell: str, schema: Schema) -> int:
+def _read_cell(cell: str, schema: Schema) -> int:
     if _GROUPED.fullmatch(cell):
         cell = re.sub(r"\D", "", cell)
     if _ROUNDED.fullmatch(cell):
@@ -181,9 +181,11 @@ def _compact_form(number: int, unit: TimeUnit | None) -> str | None:
     """The form in which the number is a date, or None if it is a count of some unit."""
     if unit in _NANOSECONDS:
         return None
-    if unit and compact_times.claims(number, unit):
+    if unit and compact_times.in_range(number, unit):
         return unit
-    return next((form for form in compact_times.UNASKED if compact_times.fits(number, form)), None)
+    return next(
+        (form for form in compact_times.ALWAYS_DATES if compact_times.fits(number, form)), None
+    )
 
 
 def _from_calendar(moment: datetime, schema: Schema) -> int:
