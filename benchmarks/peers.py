@@ -44,10 +44,8 @@ class Encoder:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.feature_store = (
-            dataset,
-            dataset.feature_store(spec_for(dataset, dataset.settings)),
-        )
+        self.dataset = dataset
+        self.store = dataset.feature_store(spec_for(dataset, dataset.settings))
         self.limit = dataset.settings.max_history
         self.sizes = {
             f"{table}_{number}": len(field.values) + 2  # with padding and unknown
@@ -62,7 +60,7 @@ class Encoder:
         self._users = self._of_all("profile", users)
 
     def fields(self, rows: Candidates) -> Columns:
-        """Each is [rows]."""
+        """An id column of shape [rows] for each field."""
         columns = {name: ids[rows.item] for name, ids in self._items.items()}
         columns |= {name: ids[rows.user] for name, ids in self._users.items()}
         if rows.context is not None:
@@ -71,8 +69,8 @@ class Encoder:
 
     def histories(self, rows: Candidates, random: np.random.Generator | None = None) -> Columns:
         """`length`, and `hist_*` of [rows, longest]. With `random`, DIEN's `neg_hist_*` too."""
-        moments = Queries(rows.user, rows.time, rows.time, 0 if rows.tie is None else rows.tie)
-        clicks, low, high = self.feature_store.histories(moments)
+        queries = Queries(rows.user, rows.time, rows.time, 0 if rows.tie is None else rows.tie)
+        clicks, low, high = self.store.histories(queries)
         events = low[:, None] + np.arange((high - low).max(initial=1))
         real = events < high[:, None]
         items = {"hist_": clicks.item.take(events, mode="clip")}
@@ -125,7 +123,7 @@ class Peer(ABC):
         self.optimiser = torch.optim.Adam(self.model.parameters(), learning_rate, fused=True)
 
     def batch(self, rows: Candidates) -> Any:
-        """The model's own input, on its device."""
+        """The rows in this library's input format, on its device."""
         return self._pack(self.encoder.fields(rows) | self.encoder.histories(rows, self._random))
 
     def tensor(self, array: Array) -> Tensor:

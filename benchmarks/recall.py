@@ -40,8 +40,8 @@ def hits(dataset: Dataset, ranker: Baseline, clicks: Array, top: int) -> Array:
         same = np.full(len(items), click)
         context = None if dataset.context is None else dataset.context.take(dataset.order[same])
         scores = ranker.score(Candidates(dataset.user[same], items, dataset.time[same], context))
-        own = scores[np.searchsorted(items, dataset.item[click])]
-        found.append((top - (scores > own).sum()) / (scores == own).sum())
+        clicked = scores[np.searchsorted(items, dataset.item[click])]
+        found.append((top - (scores > clicked).sum()) / (scores == clicked).sum())
     return np.clip(found, 0, 1)
 
 
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="a model trained on this log; else one is made")
     parser.add_argument("--clicks", type=int, default=2_000, help="test clicks to sample")
     parser.add_argument("--top", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0, help="of the model that is made")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the model, if one is trained")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, help="a JSON file to write")
     options = parser.parse_args()

@@ -90,13 +90,13 @@ def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> R
     import lightgbm
 
     encoder = Encoder(dataset)
-    feature_store = dataset.feature_store(spec_for(dataset, dataset.settings))
+    store = dataset.feature_store(spec_for(dataset, dataset.settings))
     fields = [n for n, size in encoder.sizes.items() if size <= FEW_VALUES and n != "item_id_0"]
     kinds = [field.kind for each in dataset.vocabularies.values() for field in each.fields]
     kind = dict(zip(encoder.sizes, kinds, strict=True))
 
     def features(rows: Candidates) -> Array:
-        batch, ids = read_features(feature_store, rows), encoder.fields(rows)
+        batch, ids = read_features(store, rows), encoder.fields(rows)
         assert batch.counts is not None
         counts = batch.counts.candidate, batch.counts.query[batch.query]
         return np.column_stack([*(ids[name] for name in fields), *counts]).astype(np.float32)

@@ -152,15 +152,8 @@ def processes(arguments: argparse.Namespace, work: Path) -> None:
     for launch in (DTS, [*torchrun, "--master-addr", "127.0.0.1", *DTS[1:]]):
         runs = []
         for seed in range(arguments.seeds):
-            command = [
-                *launch,
-                "train",
-                events,
-                "--out",
-                work / "model",
-                f"--seed={seed}",
-                "--json",
-            ]
+            options = "--out", work / "model", f"--seed={seed}", "--json"
+            command = [*launch, "train", events, *options]
             environment = os.environ | {"OMP_NUM_THREADS": "1"}
             runs.append(json.loads(subprocess.check_output(command, env=environment)))
         gauc = [np.mean([run[part]["gauc"] for run in runs]) for part in ("valid", "test")]
@@ -223,7 +216,9 @@ def main() -> None:
             command.add_argument("--cap", type=float, default=6, metavar="GIB")
             command.add_argument("--memory-limit", metavar="SIZE")
         if measure is updates:
-            about = "to test on, from 0; days 7 to 10 chose the recipe"
+            about = (
+                "days to test on, counted from 0; the update's settings were tuned on days 7 to 10"
+            )
             command.add_argument(
                 "--days", type=int, nargs=2, default=(11, 14), metavar=("FIRST", "STOP"), help=about
             )

@@ -75,7 +75,7 @@ def latencies(seconds: list[float]) -> str:
     return f"median {median:.2f} ms, p99 {p99:.2f} ms"
 
 
-def in_python(model: dts.Model, folder: Path, seconds: float, piles: list[int]) -> None:
+def in_python(model: dts.Model, folder: Path, seconds: float, event_counts: list[int]) -> None:
     def median(make: Callable[[], Any], use: Callable[[Any], Any]) -> float:
         taken, end = [], time.perf_counter() + seconds
         while time.perf_counter() < end:
@@ -101,10 +101,10 @@ def in_python(model: dts.Model, folder: Path, seconds: float, piles: list[int]) 
         taken = median(after_an_event, score)
         report("Python: 50 candidates, just after an event", f"{taken * 1e3:.2f} ms")
 
-    for pile in piles:
+    for event_count in event_counts:
         with dts.LiveScorer(model, folder / "piles") as scorer:
             taken, before = 0.0, scorer.stored
-            while scorer.stored < pile:
+            while scorer.stored < event_count:
                 events, started = traffic.events(1000), time.perf_counter()
                 scorer.add(events)
                 taken += time.perf_counter() - started
@@ -113,9 +113,9 @@ def in_python(model: dts.Model, folder: Path, seconds: float, piles: list[int]) 
             restart = time.perf_counter() - started
             scoring = median(lambda: traffic.question(50), score)
         report(
-            f"Python: up to {pile:,} events on disk, 1,000 a call",
-            f"{taken / (pile - before) * 1e6:.1f} µs an event, restart {restart * 1e3:.0f} ms, "
-            f"then 50 candidates {scoring * 1e3:.2f} ms",
+            f"Python: up to {event_count:,} events on disk, 1,000 a call",
+            f"{taken / (event_count - before) * 1e6:.1f} µs an event, "
+            f"restart {restart * 1e3:.0f} ms, then 50 candidates {scoring * 1e3:.2f} ms",
         )
 
 
@@ -235,10 +235,10 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
-    size, seconds, mixed_seconds, piles = LONG_HISTORIES, 10.0, 60.0, [10**5, 10**6]
+    size, seconds, mixed_seconds, event_counts = LONG_HISTORIES, 10.0, 60.0, [10**5, 10**6]
     if options.quick:
         size = size | {"users": 100, "items": 2_000, "events": 20_000}
-        seconds, mixed_seconds, piles = 0.5, 3.0, [10_000, 60_000]
+        seconds, mixed_seconds, event_counts = 0.5, 3.0, [10_000, 60_000]
     log = dts.simulate(**size).log
     model = dts.train(log, base=options.base, dynamics=options.dynamics, epochs=0, progress=False)
     print(f"{options.base}, {options.dynamics}: {len(log):,} events, {len(log.item_ids):,} items")
@@ -250,7 +250,7 @@ def main() -> None:
             acknowledged = asyncio.run(over_http(port, Traffic(model), seconds, mixed_seconds))
         stored = len(stored_events(folder / "state"))
         report("  events acknowledged, and on disk", f"{acknowledged:,}, {stored:,}")
-        in_python(model, folder, seconds / 5, piles)
+        in_python(model, folder, seconds / 5, event_counts)
 
 
 if __name__ == "__main__":

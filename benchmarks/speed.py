@@ -135,21 +135,17 @@ def measure(library: str, job: str, options: argparse.Namespace) -> dict[str, fl
 
 def table(job: str, results: dict[str, dict[str, float]], bases: list[str]) -> TextTable:
     def cell(rate: float | None) -> str:
-        return (
-            ""
-            if rate is None
-            else f"{1000 / rate:.2f} ms"
-            if job == "request"
-            else f"{rate:,.0f}/s"
-        )
+        if rate is None:
+            return ""
+        return f"{1000 / rate:.2f} ms" if job == "request" else f"{rate:,.0f}/s"
 
     rows = []
     for base in bases:
-        rates = {library: own.get(base) for library, own in results.items()}
+        rates = {library: found.get(base) for library, found in results.items()}
         best = max((rate or 0 for library, rate in rates.items() if library != "ours"), default=0)
         ratio = f"{results['ours'][base] / best:.1f}×" if best and "ours" in results else ""
         rows.append([base, *map(cell, rates.values()), ratio])
-    rows.append(["peak memory", *(f"{own['peak GiB']:.1f} GiB" for own in results.values()), ""])
+    rows.append(["peak memory", *(f"{each['peak GiB']:.1f} GiB" for each in results.values()), ""])
     return TextTable([job, *results, "ratio"], rows)
 
 
@@ -161,9 +157,9 @@ def main() -> None:
         "--libraries", nargs="+", choices=["ours", *PEERS], default=["ours", *PEERS]
     )
     parser.add_argument("--dynamics", default=Settings().dynamics)
-    parser.add_argument("--batch-size", type=int, help="ours, in place of the default")
+    parser.add_argument("--batch-size", type=int, help="our batch size, in place of the default")
     parser.add_argument("--device", choices=PEER_BATCH_SIZES, default="cpu")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=1.5, help="length of each measurement")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of real logs")
     parser.add_argument("--out", type=Path, help="a JSON file to write")
     options = parser.parse_args()

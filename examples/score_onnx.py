@@ -27,7 +27,7 @@ class Scorer:
 
         If the model counts by user and context, an event's context comes fourth.
         """
-        new = {}  # items that the export has not met get the next codes
+        new = {}  # items that are not in the export get the next codes
 
         def code(item):
             if item in self.codes:

@@ -38,7 +38,7 @@ from deeptimestream.storage.outputs import locked, replacing_file
 from deeptimestream.training.run import progress_bars
 from deeptimestream.training.train import train_on
 
-BASES, DYNAMICS = ("din",), ("neural", "jump")  # unless others are named
+BASES, DYNAMICS = ("din",), ("neural", "jump")  # compared by default
 
 
 def compare(
@@ -57,9 +57,11 @@ def compare(
     `settings` are the other fields of `Settings`; seeds count up from its `seed`. Runs that `out`
     already holds are not trained again, so a comparison can be carried on, or widened.
     """
-    grid, where = plan_runs(bases, dynamics, seeds, settings), find_device(device)
+    grid, torch_device = plan_runs(bases, dynamics, seeds, settings), find_device(device)
     with locked(Path(out)):
-        return _compare(log, ComparisonFolder(Path(out), grid[0]), grid, seeds, where, progress)
+        return _compare(
+            log, ComparisonFolder(Path(out), grid[0]), grid, seeds, torch_device, progress
+        )
 
 
 def _compare(
@@ -67,7 +69,7 @@ def _compare(
     folder: ComparisonFolder,
     grid: list[Settings],
     seeds: int,
-    where: torch.device,
+    torch_device: torch.device,
     progress: bool,
 ) -> Comparison:
     shared = grid[0]
@@ -77,7 +79,7 @@ def _compare(
     valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
     since = int(dataset.time[dataset.part == TEST].min()) if shared.has_test_period else None
     frozen = None if since is None else FrozenTest.of(dataset, dataset.events(TEST), since)
-    folder.claim(dataset)
+    folder.bind_to(dataset)
 
     runs: dict[tuple[str, str], list[SeedRun]] = {}
     finished = list(map(folder.load, grid))
@@ -87,18 +89,18 @@ def _compare(
                 name, done = model_name(each.base, each.dynamics), ": already done" * bool(run)
                 line = f"Run {number} of {len(grid)}, {name}, seed {each.seed}{done}"
                 bars.console.print(line, highlight=False)
-            run = run or folder.save(each, _run(dataset, each, frozen, where, bars))
+            run = run or folder.save(each, _run(dataset, each, frozen, torch_device, bars))
             runs.setdefault((each.base, each.dynamics), []).append(run)
 
     rankers, results = baselines(dataset), measure_models(runs, test)
-    beside = [measure_baseline(ranker, valid, test, frozen) for ranker in rankers]
+    baseline_figures = [measure_baseline(ranker, valid, test, frozen) for ranker in rankers]
     comparison = Comparison(
         settings=shared_settings(shared),
         seeds=[each.seed for each in grid[:seeds]],
         frozen_at=since,
         results=results,
-        references=beside,
-        recommendation=recommend(results, beside, labelled=dataset.label is not None),
+        references=baseline_figures,
+        recommendation=recommend(results, baseline_figures, labelled=dataset.label is not None),
     )
     report = comparison_report(comparison, runs, rankers[-1], dataset, test)
     for name, text in (RESULTS, comparison.model_dump_json(indent=2)), (REPORT, report):
@@ -110,7 +112,7 @@ def _compare(
 def plan_runs(
     bases: str | Iterable[str], dynamics: str | Iterable[str], seeds: int, settings: dict[str, Any]
 ) -> list[Settings]:
-    """The settings of every run, so that a mistake shows before any training."""
+    """The validated settings of each run: every base, dynamics and seed."""
     if "base" in settings:
         raise InputError("A comparison takes several bases: write bases=[...], not base=.")
     if not isinstance(seeds, int) or seeds < 1:
@@ -126,7 +128,7 @@ def plan_runs(
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
-    """Distinct, in order. Any entry may hold several, separated by commas."""
+    """The distinct names, in order. An entry may hold several, separated by commas."""
     text = given if isinstance(given, str) else ",".join(given)
     return list(dict.fromkeys(text.replace(",", " ").split()))
 

@@ -18,7 +18,7 @@ RESULTS = "results.json"
 _OUTCOME, _SCORES = "outcome.json", "test_scores.npy"
 
 
-class _Manifest(BaseModel):
+class _ComparisonManifest(BaseModel):
     settings: dict[str, Any]
     data: str
 
@@ -45,11 +45,11 @@ class ComparisonFolder:
                 "carry on, or choose a new --out."
             )
 
-    def claim(self, dataset: Dataset) -> None:
-        """Tie the folder to this data, or refuse data that is not what it was started on."""
+    def bind_to(self, dataset: Dataset) -> None:
+        """Record the dataset's fingerprint, or refuse it if the folder records another."""
         data = dataset.fingerprint(dataset.part)
         if self._manifest is None:
-            manifest = _Manifest(settings=self._settings, data=data)
+            manifest = _ComparisonManifest(settings=self._settings, data=data)
             with replacing(self.path, MARKER) as draft:
                 (draft / MARKER).write_text(manifest.model_dump_json(indent=2))
         elif self._manifest.data != data:
@@ -59,7 +59,7 @@ class ComparisonFolder:
             )
 
     def load(self, settings: Settings) -> SeedRun | None:
-        """None if the run has not finished."""
+        """The saved run with these settings, or None if it has not finished."""
         folder = self._folder_of(settings)
         if not folder.exists():
             return None
@@ -80,9 +80,13 @@ class ComparisonFolder:
     def _folder_of(self, settings: Settings) -> Path:
         return self.path / "runs" / f"{settings.base}_{settings.dynamics}_seed{settings.seed}"
 
-    def _read_manifest(self) -> _Manifest | None:
+    def _read_manifest(self) -> _ComparisonManifest | None:
         file = self.path / MARKER
         try:
-            return _Manifest.model_validate_json(file.read_bytes()) if file.exists() else None
+            return (
+                _ComparisonManifest.model_validate_json(file.read_bytes())
+                if file.exists()
+                else None
+            )
         except ValueError as error:
             raise InputError(f"{file} is damaged. Choose a new --out.") from error

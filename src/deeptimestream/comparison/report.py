@@ -12,9 +12,9 @@ from deeptimestream.sampling.dataset import Dataset
 
 
 def comparison_report(
-    comparison: Comparison, runs: SeedRuns, reference: Baseline, dataset: Dataset, test: Samples
+    comparison: Comparison, runs: SeedRuns, baseline: Baseline, dataset: Dataset, test: Samples
 ) -> str:
-    """`reference` is drawn beside the models of the recommended base."""
+    """The report as HTML. `baseline` is drawn beside the models of the recommended base."""
     best = comparison.recommendation
     by_base = {
         base: {model_name(*key): seeds for key, seeds in runs.items() if key[0] == base}
@@ -34,7 +34,7 @@ def comparison_report(
     scores = {
         name: [run.scores[index] for run in seeds] for name, seeds in by_base[best.base].items()
     }
-    scores[reference.name] = [reference.score(some.rows)]
+    scores[baseline.name] = [baseline.score(some.rows)]
     note = page.sampling_note(len(index), len(test.label))
     if len(by_base) > 1:
         note += " Only the recommended base is drawn."
@@ -55,8 +55,10 @@ def comparison_report(
 def _frozen(comparison: Comparison) -> Section:
     if comparison.frozen_at is None:
         return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD}")
-    everyone = [*comparison.results, *comparison.references]
+    models_and_baselines = [*comparison.results, *comparison.references]
     figures = {
-        each.name: (each.live, each.frozen) for each in everyone if each.live and each.frozen
+        each.name: (each.live, each.frozen)
+        for each in models_and_baselines
+        if each.live and each.frozen
     }
     return page.frozen_section(figures, comparison.frozen_at)

@@ -1,4 +1,4 @@
-"""What a comparison found: the figures of each model and reference, and which one to use."""
+"""What a comparison found: the figures of each model and baseline, and which one to use."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ class Figures(BaseModel):
 
 
 class Result(Figures):
-    """Means over the seeds."""
+    """One base and dynamics, with its metrics averaged over the seeds."""
 
     base: str
     dynamics: str
@@ -86,11 +86,11 @@ class Comparison(BaseModel):
     seeds: list[int]
     frozen_at: int | None  # microseconds; None if the protocol has no test period
     results: list[Result]
-    references: list[Figures]
+    references: list[Figures]  # the baselines, under their key in results.json
     recommendation: Recommendation
 
     def counts(self) -> str:
-        """What the test figures rest on."""
+        """A sentence giving the rows, clicks and users behind the test figures."""
         test = self.results[0].test
         text = (
             "All on the same {rows:,} test rows: {clicks:,} clicks, {gauc_users:,} users in GAUC."
@@ -112,7 +112,7 @@ class Comparison(BaseModel):
                 bounds = "{low:+.4f} to {high:+.4f}".format(**result.interval)
                 gain = [number(result.rela_impr, "+.2f", "%"), bounds]
             rows.append([name, gauc, *others, *gain, f"{result.seconds:,.1f} s"])
-        rows += [[*cells(reference), "", "", ""] for reference in self.references]
+        rows += [[*cells(baseline), "", "", ""] for baseline in self.references]
         header = ["", *METRIC_NAMES.values(), "frozen GAUC", "RelaImpr", "95% interval", "training"]
         best = self.recommendation
         return TextTable(header, rows, marked=model_name(best.base, best.dynamics))
@@ -154,23 +154,23 @@ def _average(base: str, dynamics: str, seeds: Sequence[SeedRun]) -> Result:
 
 
 def measure_baseline(
-    reference: Baseline, valid: Samples, test: Samples, frozen_test: FrozenTest | None
+    baseline: Baseline, valid: Samples, test: Samples, frozen_test: FrozenTest | None
 ) -> Figures:
     def measure(samples: Samples) -> Metrics:
-        metrics = summarise(samples.rows.user, samples.label, reference.score(samples.rows))
-        undefined = () if reference.is_probability else ("log_loss", "calibration")
+        metrics = summarise(samples.rows.user, samples.label, baseline.score(samples.rows))
+        undefined = () if baseline.is_probability else ("log_loss", "calibration")
         return metrics | dict.fromkeys(undefined)
 
-    figures = Figures(name=reference.name, valid=measure(valid), test=measure(test))
+    figures = Figures(name=baseline.name, valid=measure(valid), test=measure(test))
     if frozen_test is not None:
         figures.live, figures.frozen = map(measure, frozen_test)
     return figures
 
 
 def recommend(
-    results: Sequence[Result], references: Sequence[Figures], labelled: bool
+    results: Sequence[Result], baselines: Sequence[Figures], labelled: bool
 ) -> Recommendation:
-    """By the validation figure that also stops training. Test figures play no part."""
+    """The best model by the validation metric of early stopping. Test figures play no part."""
     metric, sign = deciding_metric(labelled)
 
     def merit(each: Figures) -> float:
@@ -179,7 +179,7 @@ def recommend(
     def shown(each: Figures) -> str:
         return number(each.valid[metric])
 
-    best, rival = max(results, key=merit), max(references, key=merit)
+    best, baseline = max(results, key=merit), max(baselines, key=merit)
     text = (
         f"Use --base {best.base} --dynamics {best.dynamics}. It has the best validation "
         f"{METRIC_NAMES[metric]}, {shown(best)}"
@@ -194,8 +194,8 @@ def recommend(
         text += f". Time did not help: {next_best.name} reached {shown(next_best)}."
     else:
         text += "."
-    if merit(rival) >= merit(best):
-        text += f" But no model beat “{rival.name}” ({shown(rival)}), which ignores the user."
+    if merit(baseline) >= merit(best):
+        text += f" But no model beat “{baseline.name}” ({shown(baseline)}), which ignores the user."
     else:
-        text += f" Ignoring the user, “{rival.name}” reached {shown(rival)}."
+        text += f" Ignoring the user, “{baseline.name}” reached {shown(baseline)}."
     return Recommendation(base=best.base, dynamics=best.dynamics, chosen_by=metric, text=text)

@@ -25,10 +25,11 @@ from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_duration
 
-EVENTS = 200_000  # the most that a baseline learns from, or is tuned on
+MAX_EVENTS = 200_000  # the most that a baseline learns from, or is tuned on
 CHUNK = 1 << 18  # rows counted at a time
-FADED = math.exp(10 - EXP_LIMIT)  # decay bottoms out near here, so the order below is noise
+FADED = math.exp(10 - EXP_LIMIT)  # decay bottoms out near here, so lower counts are taken as 0
 HIDDEN, EPOCHS, PATIENCE, LEARNING_RATE = 32, 30, 3, 0.005
+STEPS_AN_EPOCH, MIN_BATCH, MAX_BATCH = 64, 128, 1024
 
 
 class Baseline(NamedTuple):
@@ -49,7 +50,7 @@ def overall_popularity(dataset: Dataset) -> Baseline:
 
 def recent_popularity(dataset: Dataset) -> Baseline:
     """The item's clicks, decaying at the time scale that ranks the validation rows best."""
-    rows, label = _some(dataset, VALID)
+    rows, label = _subsample(dataset, VALID)
     modes = recent_modes(dataset)
     by_scale = _clicks(dataset, rows, modes).T
     merits = [(gauc(rows.user, label, score) or 0, auc(label, score) or 0) for score in by_scale]
@@ -57,7 +58,7 @@ def recent_popularity(dataset: Dataset) -> Baseline:
 
 
 def recent_modes(dataset: Dataset) -> list[int]:
-    """Those of the item counter that forget."""
+    """The indices of the item counter's modes that decay."""
     return np.flatnonzero(np.isfinite(_time_scales(dataset))).tolist()
 
 
@@ -71,7 +72,7 @@ def item_counts_model(dataset: Dataset) -> Baseline:
     """A small network on what `jump` knows of the item's traffic: its counts and its age."""
     train, valid = (
         (_features(dataset, rows), torch.from_numpy(label).float())
-        for rows, label in (_some(dataset, TRAIN), _some(dataset, VALID))
+        for rows, label in (_subsample(dataset, TRAIN), _subsample(dataset, VALID))
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -90,8 +91,9 @@ def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) ->
     )
     optimiser = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     best, best_loss, best_epoch = network, math.inf, 0
+    batch_size = min(max(len(label) // STEPS_AN_EPOCH, MIN_BATCH), MAX_BATCH)
     for epoch in range(EPOCHS):
-        for batch in torch.randperm(len(label)).split(min(max(len(label) // 64, 128), 1024)):
+        for batch in torch.randperm(len(label)).split(batch_size):
             optimiser.zero_grad()
             binary_cross_entropy_with_logits(network(features[batch]), label[batch]).backward()
             optimiser.step()
@@ -103,9 +105,9 @@ def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) ->
     return best
 
 
-def _some(dataset: Dataset, part: int) -> Samples:
+def _subsample(dataset: Dataset, part: int) -> Samples:
     events = dataset.events(part)
-    return dataset.samples(events[sample_rows(len(events), EVENTS)], part)
+    return dataset.samples(events[sample_rows(len(events), MAX_EVENTS)], part)
 
 
 def _chunks(rows: Candidates) -> Iterator[Candidates]:
@@ -127,7 +129,7 @@ def _features(dataset: Dataset, rows: Candidates) -> Tensor:
 
 
 def _item_counters(dataset: Dataset) -> tuple[FeatureStore, list[CounterSpec]]:
-    """Those that a default model has: of clicks, then of impressions if the log has any."""
+    """A default model's store and item counters: of clicks, then of any impressions."""
     settings = Settings.of(feedback_delay=dataset.settings.feedback_delay)
     spec = feature_spec(settings, dataset.vocabularies, dataset.label is not None)
     return dataset.feature_store(spec), [each for each in spec.counters if each.keys == ("item",)]
@@ -145,5 +147,5 @@ def _readings(dataset: Dataset, rows: Candidates) -> Iterator[tuple[CounterSpec,
 
 
 def _now(rows: Candidates) -> Array:
-    """Frozen counts stay as they were, rather than decay to nothing."""
+    """The time to decay counts to. Frozen counts stay as they were at `as_of`."""
     return rows.time if rows.as_of is None else rows.as_of

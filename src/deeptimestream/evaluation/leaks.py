@@ -14,10 +14,17 @@ from deeptimestream.storage.arrow import plain
 from deeptimestream.storage.disk import store_for
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, format_duration
 
-_SAMPLE = 500_000  # events, of whole users
-_ENOUGH = 30  # rows, to tell a pattern from chance
+_SAMPLE_EVENTS = 500_000  # taken as whole users
+_CONTEXT_SAMPLE_ROWS = 50_000
+_MIN_ROWS = 30  # to tell a pattern from chance
 _WINDOWS = (2 * SECOND, 10 * SECOND, MINUTE, 10 * MINUTE, HOUR, DAY)
 _NEARLY_ALL = 0.9
+_MIN_SECOND_ROWS = 0.05  # share of the clicks that closely follow their own impression
+_SECOND_ROW_LIFT = 1.5  # of that share, over the same share of the non-clicks
+_MIN_RESENT_IMPRESSIONS = 0.02  # share of the rows
+_MIN_RESENT_AT_ONE_DELAY = 0.05  # share of the rows
+_DOMINANT_DELAY = 0.5  # share of the repeats within an hour that have one and the same delay
+_ROWS_A_BIN, _MIN_BIN_EDGES, _MAX_BIN_EDGES = 50, 3, 200  # for numeric context
 _REVEALING_AUC = 0.97  # of one context column. Watch time has 0.98 against a click
 # The share of a log's clicks that repeat within a window, past which people cannot be the cause.
 # A shop's sessions have 2% within 2 seconds and 5% within 10.
@@ -43,10 +50,10 @@ def refuse_leaks(log: EventLog) -> None:
 
 
 def find_leak(log: EventLog) -> str | None:
-    """The cause and the way out, if the log gives its labels away."""
-    every = max(len(log) // _SAMPLE, 1)
-    rows = store_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE]
-    if len(rows) < _ENOUGH:
+    """A message with the cause and the fix if the log leaks its labels, or else None."""
+    every = max(len(log) // _SAMPLE_EVENTS, 1)
+    rows = store_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE_EVENTS]
+    if len(rows) < _MIN_ROWS:
         return None
     repeats = _repeats(log, rows)
     if log.label is None:
@@ -64,12 +71,13 @@ def _repeats(log: EventLog, rows: Array) -> _Repeats:
 
 
 def _second_rows(repeats: _Repeats) -> Iterator[str]:
-    """Being shown again soon means a click, or hardly any click comes without that."""
+    """Messages if clicks are logged as a second row, soon after their impression's row."""
     clicked = repeats.clicked
     for window in _WINDOWS if clicked.any() and not clicked.all() else ():
         second = (repeats.gap <= window) & ~repeats.follows_click
         of_clicks, of_others = second[clicked].mean(), second[~clicked].mean()
-        if (second & clicked).sum() < _ENOUGH or of_clicks < max(0.05, 1.5 * of_others):
+        threshold = max(_MIN_SECOND_ROWS, _SECOND_ROW_LIFT * of_others)
+        if (second & clicked).sum() < _MIN_ROWS or of_clicks < threshold:
             continue
         if of_clicks > _NEARLY_ALL or clicked[second].mean() > _NEARLY_ALL > clicked.mean():
             yield (
@@ -83,16 +91,16 @@ def _second_rows(repeats: _Repeats) -> Iterator[str]:
 
 
 def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
-    """A quick repeat has the label of the row before it, where slower ones do not."""
+    """Messages if quick repeats copy the earlier row's label, and slower ones do not."""
     clicked, gap, follows_click = repeats
     for window in _WINDOWS:
         quick, slow = gap <= window, np.isfinite(gap) & (gap > window)
         copied, uncopied = clicked[quick & follows_click], clicked[slow & follows_click]
         # A user's taste also repeats labels, but then it does so after any gap.
-        by_taste = uncopied.mean() if len(uncopied) >= _ENOUGH / 3 else float(window > HOUR)
+        by_taste = uncopied.mean() if len(uncopied) >= _MIN_ROWS / 3 else float(window > HOUR)
         if (
-            len(copied) >= _ENOUGH
-            and 0.02 < quick.mean() < _MOST_RESENT
+            len(copied) >= _MIN_ROWS
+            and _MIN_RESENT_IMPRESSIONS < quick.mean() < _MOST_RESENT
             and copied.mean() > max(_NEARLY_ALL, (1 + max(by_taste, clicked.mean())) / 2)
             and by_taste < _NEARLY_ALL
         ):
@@ -104,17 +112,18 @@ def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
 
 
 def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
-    """More quick repeats than people make, or many after one and the same delay."""
+    """Messages if clicks repeat faster than people click, or often after one fixed delay."""
     gap = repeats.gap
     suspects = [(gap <= window, most, f"within {format_duration(window)}")
                 for window, most in _HUMAN_REPEATS.items()]  # fmt: skip
     if len(seconds := (gap[gap <= HOUR] / SECOND).round().astype(int)):
         delay = int(np.bincount(seconds).argmax())
-        if delay and (seconds == delay).mean() > 0.5 and (seconds % delay).any():
+        if delay and (seconds == delay).mean() > _DOMINANT_DELAY and (seconds % delay).any():
             same = np.round(gap / SECOND) == delay
-            suspects.append((same, 0.05, f"exactly {format_duration(delay * SECOND)} later"))
+            when = f"exactly {format_duration(delay * SECOND)} later"
+            suspects.append((same, _MIN_RESENT_AT_ONE_DELAY, when))
     for resent, most, when in suspects:
-        if resent.sum() >= _ENOUGH and most < resent.mean() < _MOST_RESENT:
+        if resent.sum() >= _MIN_ROWS and most < resent.mean() < _MOST_RESENT:
             yield (
                 f"Rows seem to have been resent with a later time: {resent.mean():.0%} of them "
                 f"repeat a user and item {when}, and the earlier row would give each away. "
@@ -124,18 +133,20 @@ def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
 
 def _revealing_context(log: EventLog, rows: Array) -> Iterator[str]:
     assert log.label is not None
-    rows = rows[:: max(len(rows) // 50_000, 1)]
+    rows = rows[:: max(len(rows) // _CONTEXT_SAMPLE_ROWS, 1)]
     label = log.label[rows]
-    if min(label.sum(), len(label) - label.sum()) < _ENOUGH:
+    if min(label.sum(), len(label) - label.sum()) < _MIN_ROWS:
         return
     for name, kind in log.schema.context.items():
         values = _bins(plain(log.context[name].take(rows)), kind == "numeric")
         # Each value's click rate in one half of the rows ranks the other half.
-        shown, clicks = (np.bincount(values[::2], w, values.max() + 1) for w in (None, label[::2]))
-        rate = (clicks + label.mean()) / (shown + 1)
-        if (merit := auc(label[1::2], rate[values[1::2]]) or 0) > _REVEALING_AUC:
+        impressions, clicks = (
+            np.bincount(values[::2], w, values.max() + 1) for w in (None, label[::2])
+        )
+        rate = (clicks + label.mean()) / (impressions + 1)
+        if (score := auc(label[1::2], rate[values[1::2]]) or 0) > _REVEALING_AUC:
             yield (
-                f"--context {name} gives the label away: on its own it has an AUC of {merit:.3f}. "
+                f"--context {name} gives the label away: on its own it has an AUC of {score:.3f}. "
                 "Context must be known before the click. Leave it out."
             )
 
@@ -143,7 +154,9 @@ def _revealing_context(log: EventLog, rows: Array) -> Iterator[str]:
 def _bins(column: pa.Array, numeric: bool) -> Array:
     if numeric:
         numbers = column.fill_null(-np.inf).to_numpy()
-        levels = np.linspace(0, 1, max(min(len(numbers) // 50, 200), 3))
+        levels = np.linspace(
+            0, 1, max(min(len(numbers) // _ROWS_A_BIN, _MAX_BIN_EDGES), _MIN_BIN_EDGES)
+        )
         return np.quantile(numbers, levels, method="lower").searchsorted(numbers)
     if pa.types.is_list(column.type):
         column = pa.array(map(str, column.to_pylist()))

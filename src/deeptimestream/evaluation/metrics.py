@@ -60,7 +60,7 @@ def log_loss(label: ArrayLike, score: ArrayLike) -> float | None:
 
 
 def calibration(label: ArrayLike, score: ArrayLike) -> float | None:
-    """Predicted clicks over actual clicks: above 1, the model is too hopeful."""
+    """Predicted clicks over actual clicks: above 1, the model overpredicts."""
     clicked, score = _checked(label, score)
     return float(score.sum() / clicked.sum()) if clicked.any() else None
 
@@ -104,7 +104,7 @@ def summarise(
 def deciding_metric(labelled: bool) -> tuple[str, int]:
     """The validation metric that chooses among models, and the sign that makes more of it better.
 
-    On impressions, GAUC compares rows from different moments, and so punishes a model for following
+    On impressions, GAUC compares rows from different times, and so punishes a model for following
     a user's click rate. With sampled negatives, only the order means anything.
     """
     return ("log_loss", -1) if labelled else ("auc", 1)

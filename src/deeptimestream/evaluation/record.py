@@ -1,4 +1,4 @@
-"""What a model remembers of its training."""
+"""The learning curve, metrics and cut-off times that are saved with a model."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -24,7 +24,7 @@ class Epoch(BaseModel):
 
 
 def curves_csv(rows: Iterable[dict[str, float | None]], header: bool = True) -> str:
-    """Lines for rows that each have some of `Epoch.figures`."""
+    """CSV text with a column for each of `Epoch.figures`. A missing figure is an empty cell."""
     names = list(Epoch(epoch=0, loss=None, valid={}, seconds=0).figures())
     cells = [["" if row.get(name) is None else str(row[name]) for name in names] for row in rows]
     return "".join(",".join(line) + "\n" for line in [names] * header + cells)

@@ -27,13 +27,13 @@ GAPS = {
 }
 ITEMS = {"known": 0, "new": 1}
 
-Groups = dict[str, Array]  # the rows of each group that has any
+RowGroups = dict[str, Array]  # the rows of each group that has any
 
 
 class Slices(NamedTuple):
-    by_history_length: Groups
-    by_time_since_last_click: Groups
-    by_item_novelty: Groups
+    by_history_length: RowGroups
+    by_time_since_last_click: RowGroups
+    by_item_novelty: RowGroups
 
 
 def sample_rows(size: int, limit: int) -> Array:
@@ -61,7 +61,7 @@ def slices(dataset: Dataset, samples: Samples, new_after: int | None = None) -> 
     return Slices(_group(high - low, LENGTHS), _group(gap, GAPS), _group(is_new, ITEMS))
 
 
-def _group(values: Array, lowest: dict[str, int]) -> Groups:
+def _group(values: Array, lowest: dict[str, int]) -> RowGroups:
     group = np.searchsorted(list(lowest.values()), values, side="right") - 1
     groups = {name: np.flatnonzero(group == number) for number, name in enumerate(lowest)}
     return {name: rows for name, rows in groups.items() if len(rows)}

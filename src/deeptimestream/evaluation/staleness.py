@@ -1,4 +1,4 @@
-"""Accuracy when the feed of events has stopped."""
+"""Accuracy with frozen counts and histories, as when a model gets no new events."""
 
 from typing import NamedTuple
 
@@ -10,16 +10,16 @@ from deeptimestream.sampling.splits import TEST
 from deeptimestream.storage.arrays import Array
 
 NO_TEST_PERIOD = (
-    "Each user's last event tests, so the test rows overlap the training period in time and there "
-    "is no one moment at which to freeze the counts."
+    "Each user's last event is held out, so the test rows overlap the training period in time and "
+    "there is no one moment at which to freeze the counts."
 )
 
 
 class FrozenTest(NamedTuple):
-    """The same samples, with a feed that flows and with one that has stopped.
+    """The same samples, with live counts and histories and with those frozen at one time.
 
-    Where negatives are sampled, they and the clicks come from the catalogue of the moment at which
-    it stopped. Otherwise an item with no events would nearly always be the click.
+    Where negatives are sampled, they and the clicks come from the catalogue at that time.
+    Otherwise an item with no events would nearly always be the click.
     """
 
     live: Samples

@@ -1,1 +1,1 @@
-"""A model as an ONNX graph, with what a caller needs to feed it."""
+"""A model as an ONNX graph, with the files needed to build its inputs."""

@@ -31,7 +31,7 @@ _SILENCES = torch.tensor(SILENCES).float()
 _PAIR = 2**32  # two codes make one number
 
 
-def by_item(model: Model) -> list[CounterSpec]:
+def item_counters(model: Model) -> list[CounterSpec]:
     """The counters whose states a caller passes in, so that it may keep them fresh."""
     return [counter for counter in model.spec.counters if counter.keys == ("item",)]
 
@@ -41,7 +41,7 @@ def snapshot(model: Model) -> dict[str, Array]:
     if not model.spec.counters:
         return {}
     saved, items = {"pulse": _watermark(model)}, np.arange(len(model.log.item_ids) + 1)
-    if counters := by_item(model):
+    if counters := item_counters(model):
         saved["item_counts"] = np.stack([_states(model, c, [items]) for c in counters], axis=1)
     return saved
 
@@ -59,7 +59,7 @@ def _states(model: Model, counter: CounterSpec, keys: Sequence[Array]) -> Array:
 
 
 class CounterFeatures(nn.Module):
-    """One counter. If neither the user's events nor the caller give its states, it holds them."""
+    """One counter's features. It stores any states that a request does not supply."""
 
     table: Tensor
     scales: Tensor
@@ -71,7 +71,7 @@ class CounterFeatures(nn.Module):
         self.spec, modes = counter, counter.modes
         self.register_buffer("table", torch.tensor(modes.table))
         self.register_buffer("scales", torch.tensor(feature_scales(modes)))
-        if not counter.is_personal and counter not in by_item(model):
+        if not counter.is_personal and counter not in item_counters(model):
             events = model.dataset.segment.of_type(counter.events)
             keys = events.counter(counter).distinct_keys()
             packed = _packed([torch.tensor(each).long() for each in keys])
@@ -92,7 +92,7 @@ class CounterFeatures(nn.Module):
         return self.states[torch.where(self.keys[place] == wanted, place, spare)]
 
     def count(self, counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
-        """The states [queries, STATE], where `counted` [queries, events] marks each one's events."""
+        """The states [queries, STATE] over the events that `counted` [queries, events] marks."""
         age = (now - event_time).float().relu()
         sums = counted.float() @ (
             decay(self.table, now - event_time) * wave(self.table, event_time)
@@ -114,7 +114,7 @@ class CounterFeatures(nn.Module):
 
 
 def _packed(keys: Sequence[Tensor]) -> Tensor:
-    """In the order of the codes. An unknown code, which is -1, gives no number that is stored."""
+    """One or two codes as one sortable number. An unknown code, -1, matches no stored key."""
     return keys[0] if len(keys) == 1 else keys[0] * _PAIR + keys[1]
 
 

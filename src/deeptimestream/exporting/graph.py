@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.exporting.counts import CounterFeatures, by_item, clock_features
+from deeptimestream.exporting.counts import CounterFeatures, clock_features, item_counters
 from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES, UNKNOWN
 from deeptimestream.features.store import USER_GRACE
 from deeptimestream.model.model import Model
@@ -17,7 +17,7 @@ from deeptimestream.nn.inputs import Embedded
 from deeptimestream.ops.history import EqualWindows
 from deeptimestream.sampling.batches import token_bags
 
-Request = dict[str, Tensor]  # see `describe_inputs`
+GraphInputs = dict[str, Tensor]  # see `describe_inputs`
 
 
 class Graph(nn.Module):
@@ -30,7 +30,7 @@ class Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
-        self.spec, self.passed_in, store = model.spec, by_item(model), model.feature_store
+        self.spec, self.passed_in, store = model.spec, item_counters(model), model.feature_store
         self.counters = nn.ModuleList(CounterFeatures(model, each) for each in self.spec.counters)
         self.starts = {name: torch.tensor(v.starts) for name, v in model.vocabularies.items()}
 
@@ -44,7 +44,7 @@ class Graph(nn.Module):
         self.register_buffer("dense", dense)
         self.register_buffer("item_keys", torch.tensor(np.column_stack([*keys, items])))
 
-    def forward(self, request: Request) -> Tensor:
+    def forward(self, request: GraphInputs) -> Tensor:
         item, clicks, time = request["item"], request["history_item"], request["time"]
         candidates, length, zero = item.shape[0], clicks.shape[0], torch.zeros_like(time)
         history = EqualWindows(
@@ -59,14 +59,14 @@ class Graph(nn.Module):
         embedded = Embedded(_by_item(self.vectors, items), dense)
         return self.network(Batch(bags, history, timing), embedded).logits.sigmoid()
 
-    def _tokens(self, table: str, request: Request) -> tuple[Tensor, Tensor, Tensor]:
+    def _tokens(self, table: str, request: GraphInputs) -> tuple[Tensor, Tensor, Tensor]:
         """Rows and weights [bags, 1, tokens], and each token's field as [bags, fields, tokens]."""
         rows, weights = (request[f"{table}_{part}"] for part in ("rows", "weights"))
         rows, weights = (x[None, None] if x.dim() == 1 else x[:, None] for x in (rows, weights))
         starts = self.starts[table][:, None]
         return rows, weights, (starts[:-1] <= rows) & (rows < starts[1:]) & (weights > 0)
 
-    def _bags(self, table: str, request: Request) -> TokenBags:
+    def _bags(self, table: str, request: GraphInputs) -> TokenBags:
         rows, weights, in_field = self._tokens(table, request)
         if (fields := self.spec.vectors_in(table)) > 1:  # as `Vocabulary.by_field`
             rows, weights = rows.expand(-1, fields, -1), weights * in_field * fields**0.5
@@ -82,12 +82,12 @@ class Graph(nn.Module):
         names = [field.name for field in self.spec.fields[OWNER_TABLES[owner]]]
         return codes_in(OWNER_TABLES[owner])[:, names.index(name)] + torch.zeros_like(item)
 
-    def _with_counts(self, timing: Timing, request: Request) -> Timing:
+    def _with_counts(self, timing: Timing, request: GraphInputs) -> Timing:
         time, watermark, item = request["time"], request["pulse"], request["item"]
         now = time.minimum(torch.cat([watermark, timing.event_time]).amax(0) + USER_GRACE)
 
         def events(name: str) -> Tensor:
-            """With one more, too late to count, so that no extreme is taken over nothing."""
+            """An event column, padded with one event too late to count, so it is never empty."""
             given = request[f"event_{name}"]
             return torch.cat(
                 [given, time if name == "time" else given.new_zeros(1, *given.shape[1:])]
@@ -103,8 +103,11 @@ class Graph(nn.Module):
                 return events("context") - self.starts[table][:-1] - 1
             return of_candidates(table)
 
-        then = events("time")
-        visible = {"clicks": then < time - self.spec.feedback_delay, "impressions": then < time}
+        event_time = events("time")
+        visible = {
+            "clicks": event_time < time - self.spec.feedback_delay,
+            "impressions": event_time < time,
+        }
         if "event_label" in request:
             visible["clicks"] &= events("label") == 1
         features = {}
@@ -120,7 +123,7 @@ class Graph(nn.Module):
                 for key, codes in zip(spec.keys[1:], keys, strict=True):
                     alike = codes[:, None] == self._key_codes(key, events("item"), of_events)
                     counted = counted & alike & (codes[:, None] != UNKNOWN)
-                states = counter.count(counted, then, now)
+                states = counter.count(counted, event_time, now)
             features[spec] = counter(states, time)
         by_query = [features[spec] for spec in self.spec.query_counters]
         by_candidate = [features[spec] for spec in self.spec.candidate_counters]

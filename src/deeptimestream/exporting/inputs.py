@@ -1,8 +1,8 @@
-"""What the exported graph takes. A named axis is free."""
+"""The inputs of the exported graph. An axis with a name may have any size."""
 
 from typing import NamedTuple
 
-from deeptimestream.exporting.counts import STATE, by_item
+from deeptimestream.exporting.counts import STATE, item_counters
 from deeptimestream.model.model import Model
 
 
@@ -45,8 +45,8 @@ def describe_inputs(model: Model) -> dict[str, Input]:
     if any(c.is_personal and c.keys[-1].startswith("context:") for c in model.spec.counters):
         shape = ["events", len(model.spec.fields["context"])]
         inputs["event_context"] = Input("int64", shape, "Each context field's first row.")
-    inputs["pulse"] = Input("int64", [1], "From the snapshot: when the feed last flowed.")
-    if counters := by_item(model):
+    inputs["pulse"] = Input("int64", [1], "From the snapshot: the time of its counts.")
+    if counters := item_counters(model):
         inputs["item_counts"] = Input(
             "float32",
             ["candidates", len(counters), STATE],

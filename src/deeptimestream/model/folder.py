@@ -47,7 +47,7 @@ class Parts(NamedTuple):
     test_predictions: pa.Table | pa.Buffer | None  # a table to write; when read, the mapped file
 
 
-class _Manifest(BaseModel):
+class _ModelManifest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: int
@@ -60,7 +60,7 @@ class _Manifest(BaseModel):
 
 
 class _SavedRecord(TrainingRecord):
-    """Also knows the version of each folder that the model was loaded from or saved to.
+    """A record with the version of each folder that the model was loaded from or saved to.
 
     That is never stored. It is here because a record passes to every model made from this one.
     """
@@ -109,7 +109,7 @@ def write_parts(parts: Parts, folder: Path) -> None:
     save_tensors(network.state_dict(), folder / "weights.safetensors")
     save_vocabularies(parts.vocabularies, folder / "vocabularies.parquet")
     save_log(parts.log, folder / "log")
-    manifest = _Manifest(
+    manifest = _ModelManifest(
         format=FORMAT,
         settings=network.settings,
         features=network.spec,
@@ -139,14 +139,14 @@ def _read_version(folder: Path, custom: CustomModules) -> Parts:
         )
     with reading(folder, MARKER, FORMAT, "model folder", "train anew") as stored:
         try:
-            parts = _read_parts(folder, _Manifest.model_validate(stored), custom)
+            parts = _read_parts(folder, _ModelManifest.model_validate(stored), custom)
         except SafetensorError as error:
             raise ValueError(error) from None
         record = _with_version(parts.record, folder, version_of(folder, MARKER))
         return parts._replace(record=record)
 
 
-def _read_parts(folder: Path, manifest: _Manifest, custom: CustomModules) -> Parts:
+def _read_parts(folder: Path, manifest: _ModelManifest, custom: CustomModules) -> Parts:
     _check_custom(folder, manifest.own, custom)
     verify(folder, manifest.checksums)
     log = load_log(folder / "log", manifest.checksums)

@@ -1,4 +1,4 @@
-"""A trained model, in users' terms: their ids, their times, their files."""
+"""A trained model: prediction, ranking, evaluation and saving, with raw ids and times."""
 
 import html
 import warnings
@@ -39,6 +39,7 @@ from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
 STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
+ROWS_PER_STALE_ROW = 100  # up to one stale row in this many gives no warning
 
 
 class Ranked(NamedTuple):
@@ -87,7 +88,7 @@ class Model:
 
     @property
     def newest_event(self) -> int:
-        """In microseconds. A few events that are dated far ahead do not move it."""
+        """The log's last time, in microseconds, ignoring a few events dated far ahead."""
         return self.log.period.end
 
     @property
@@ -100,7 +101,7 @@ class Model:
         record = self.record.model_copy(update={"appended": self._appended(merged)})
         return Model(self.network, self.vocabularies, merged.log, record, self._predictions)
 
-    def new_to_the_weights(self, merged: Merged, dataset: Dataset) -> Array:
+    def added_since_training(self, merged: Merged, dataset: Dataset) -> Array:
         """A mask of the events of `dataset`, a merged log, that came after training."""
         is_new = dataset.order >= len(merged.log) - self._appended(merged)
         if self.record.held_out_from is None:
@@ -119,7 +120,7 @@ class Model:
         users: Source = None,
         anew: bool = False,
     ) -> EventLog:
-        """More events, read as the training log was. If `anew`, attributes may differ from its."""
+        """Read events as the training log was. With `anew`, known attributes may change."""
         paths = paths_of(events)
         if len(paths) > 1 and (len(set(paths)) < len(paths) or any(map(open_prepared, paths))):
             logs = [self.read(path, items=items, users=users, anew=anew) for path in paths]
@@ -155,13 +156,13 @@ class Model:
         )
 
     def staleness(self, time: Array) -> str | None:
-        """What to tell a user who scores at these times, if the log ends well before them."""
+        """A warning's text if the log ends well before these times, or else None."""
         late = np.count_nonzero(time > self.newest_event + STALE_AFTER)
-        if late <= len(time) // 100:
+        if late <= len(time) // ROWS_PER_STALE_ROW:
             return None
         return (
-            f"Counts and histories are stale for {late:,} of {len(time):,} rows: the newest event is "
-            f"from {format_time(self.newest_event)}, up to "
+            f"Counts and histories are stale for {late:,} of {len(time):,} rows: the newest event "
+            f"is from {format_time(self.newest_event)}, up to "
             f"{format_duration(time.max() - self.newest_event)} before them. Pass the events since "
             "then with --events. These rows may be among them: none sees its own time or later."
         )
@@ -178,10 +179,8 @@ class Model:
             raise InputError(f"top = {top}: ask for at least one item.")
         user = as_id(user, "user")
         time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
-        entities, items = (
-            self.feature_store.entities,
-            np.flatnonzero(self.dataset.first_seen < time),
-        )
+        entities = self.feature_store.entities
+        items = np.flatnonzero(self.dataset.first_seen < time)
         code = entities.users.code_of(user)
         scores = score_items(
             self.network, self.feature_store, code, items, time, self.context_bag(context)
@@ -190,7 +189,7 @@ class Model:
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
 
     def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
-        """One row of context. A column that is left out counts as unknown."""
+        """One row of context, encoded. A column that is left out counts as unknown."""
         row = RecordReader(self.schema, self.newest_event).features(context, "context", "context")
         if "context" not in self.vocabularies:
             return None
@@ -199,14 +198,14 @@ class Model:
     def evaluate(self, events: Source | EventLog, frozen: bool = False) -> Metrics:
         """Metrics over those of `events` that are in the model's test part, or newer than its log.
 
-        With `frozen`, counts and histories stop where those events begin, as if the feed had died.
+        With `frozen`, counts and histories stay as they were before the first of them.
         """
         given = self.read(events)
         if self.settings.leak_check:
             refuse_leaks(given)
         merged = merge_logs(self.log, given)
         dataset = Dataset(merged.log, self.settings, self.vocabularies)
-        unseen = self.new_to_the_weights(merged, dataset) & (dataset.time > self.learned_until)
+        unseen = self.added_since_training(merged, dataset) & (dataset.time > self.learned_until)
         if self.record.held_out_from is not None and self.settings.has_test_period:
             unseen = dataset.time >= self.record.held_out_from
         elif self.record.held_out_from is not None:
@@ -257,7 +256,7 @@ def load(
     base: MakeBase | None = None,
     f: MakeField | None = None,
 ) -> Model:
-    """Open a model folder. No code in it is ever run: own classes are given as to `train`."""
+    """Open a model folder. No code in it is ever run: pass custom classes as to `train`."""
     parts = read_parts(Path(path), CustomModules(base, f))
     parts.network.to(find_device(device))
     return Model(*parts)

@@ -51,13 +51,13 @@ class Interests(BaseModel):
 
 def to_local(times: ArrayLike, timezone: str) -> Array:
     """What the clocks of `timezone` show at each time, as microseconds since they showed 1970."""
-    moments = (each.replace(tzinfo=UTC).astimezone(zone(timezone)) for each in _datetimes(times))
-    return np.array([(each.replace(tzinfo=None) - _EPOCH) // _MICROSECOND for each in moments], int)
+    local = (each.replace(tzinfo=UTC).astimezone(zone(timezone)) for each in _datetimes(times))
+    return np.array([(each.replace(tzinfo=None) - _EPOCH) // _MICROSECOND for each in local], int)
 
 
 def _from_local(times: ArrayLike, timezone: str) -> Array:
-    moments = (each.replace(tzinfo=zone(timezone)) for each in _datetimes(times))
-    return np.array([(each - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND for each in moments], int)
+    local = (each.replace(tzinfo=zone(timezone)) for each in _datetimes(times))
+    return np.array([(each - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND for each in local], int)
 
 
 def _datetimes(times: ArrayLike) -> list[datetime]:
@@ -65,13 +65,13 @@ def _datetimes(times: ArrayLike) -> list[datetime]:
 
 
 def trace_interests(network: Network, dataset: Dataset) -> Interests | None:
-    """Of the user with the most clicks. None if they never clicked on two different things."""
+    """The interests of the user with the most clicks. None if there are fewer than two."""
     clicks = dataset.segment.clicks
     if not len(clicks):
         return None
     busiest = np.diff(clicks.groups.offsets).argmax()
-    own = slice(*clicks.groups.offsets[busiest : busiest + 2])
-    user, item, time = clicks.groups.keys[busiest], clicks.item[own], clicks.time[own]
+    clicked = slice(*clicks.groups.offsets[busiest : busiest + 2])
+    user, item, time = clicks.groups.keys[busiest], clicks.item[clicked], clicks.time[clicked]
 
     grouping = dataset.entities.grouping
     if len(_commonest(dataset.entities.category(item), 2)) < 2:

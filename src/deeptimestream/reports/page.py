@@ -25,7 +25,7 @@ ROWS_DRAWN = 128_000  # the most test rows that a picture is made from
 
 
 class Section(NamedTuple):
-    """One with neither a table nor a picture says in its text why not."""
+    """A part of a report. If it has neither a table nor a picture, its text says why."""
 
     title: str
     text: str
@@ -72,11 +72,7 @@ def frozen_section(
     models: Mapping[str, tuple[Metrics, Metrics]], since: int, note: str = ""
 ) -> Section:
     """`models` holds each one's live figures and its frozen ones."""
-    header = [
-        f"{name}, {feature_store}"
-        for name in METRIC_NAMES.values()
-        for feature_store in ("live", "frozen")
-    ]
+    header = [f"{name}, {state}" for name in METRIC_NAMES.values() for state in ("live", "frozen")]
     rows = [
         [name, *np.column_stack(list(map(metric_cells, both))).ravel().tolist()]
         for name, both in models.items()

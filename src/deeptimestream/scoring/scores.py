@@ -21,58 +21,53 @@ MOST_PAIRS = 1_000_000  # of a row and an event, which bound memory
 
 
 @torch.inference_mode()
-def score_rows(network: Network, feature_store: FeatureStore, rows: Candidates) -> Array:
-    """Rows are cheapest sorted by user and time, since neighbours then share their history."""
+def score_rows(network: Network, store: FeatureStore, rows: Candidates) -> Array:
+    """A score for each row. Fastest if sorted by user and time, so that rows share histories."""
     size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.spec.max_history)
     if size <= most:
         logits = (
-            network(assemble(feature_store, rows).to(network.device)).logits
-            if size
-            else torch.empty(0)
+            network(assemble(store, rows).to(network.device)).logits if size else torch.empty(0)
         )
     else:
         starts, logits = range(0, size, most), torch.empty(size, device=network.device)
         chunks = (np.arange(low, min(low + most, size)) for low in starts)
-        batches = prefetch(
-            lambda chunk: assemble(feature_store, rows.take(chunk)), chunks, network.device
-        )
+        batches = prefetch(lambda chunk: assemble(store, rows.take(chunk)), chunks, network.device)
         for low, batch in zip(starts, batches, strict=True):
             logits[low : low + most] = network(batch.to(network.device)).logits
     return logits.cpu().double().sigmoid_().numpy()
 
 
 def score_candidates(
-    network: Network, feature_store: FeatureStore, context: Vocabulary | None, log: EventLog
+    network: Network, store: FeatureStore, context: Vocabulary | None, log: EventLog
 ) -> Array:
-    """For rows in any order and of any number, under ids of their own."""
-    entities, store = copy.deepcopy(feature_store.entities), store_for(len(log))
+    """A score for each row of `log`, in order. Its users and items may be new to the model."""
+    entities = copy.deepcopy(store.entities)  # new users and items last for this call only
+    columns = store_for(len(log))
     users = entities.add_users(log.user_ids, log.user_attributes)
     items = entities.add_items(log.item_ids, log.item_attributes)
-    feature_store = replace(
-        feature_store, entities=entities
-    )  # newcomers are known for this call only
-    bags = None if context is None else context.encode_all(log.context, store)
+    store = replace(store, entities=entities)
+    bags = None if context is None else context.encode_all(log.context, columns)
     rows = Candidates(log.user, log.item, log.time, bags)
-    order, scores = store.order(log.user, log.time), store.zeros(len(log), np.float64)
-    for block in store.blocks(len(log)):
+    order, scores = columns.order(log.user, log.time), columns.zeros(len(log), np.float64)
+    for block in columns.blocks(len(log)):
         some = rows.take(order[block])
         some = some._replace(user=users[some.user], item=items[some.item])
-        scores[order[block]] = score_rows(network, feature_store, some)
+        scores[order[block]] = score_rows(network, store, some)
     return scores
 
 
 def score_items(
     network: Network,
-    feature_store: FeatureStore,
+    store: FeatureStore,
     user: int,
     items: Array,
     time: int,
     context: Bags | None,
 ) -> Array:
-    """Many candidates for one user at one time. `context` is one bag, which they all share."""
+    """A score for each item, for one user at one time. `context` is one bag, shared by all."""
     same = np.zeros(len(items), dtype=np.int64)
     context = None if context is None else context.take(same)
-    return score_rows(network, feature_store, Candidates(same + user, items, same + time, context))
+    return score_rows(network, store, Candidates(same + user, items, same + time, context))
 
 
 def best_first(scores: Array, top: int) -> Array:

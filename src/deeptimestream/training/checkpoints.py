@@ -65,13 +65,13 @@ class Identity(NamedTuple):
 
 
 class Checkpoints:
-    """A file for each stage of a run. The leader writes it whole, then puts it in place."""
+    """A file for each stage of a run. The main process writes it whole, then puts it in place."""
 
     def __init__(
         self, folder: Path, group: ProcessGroup, resume: bool, every: int | None = None
     ) -> None:
         self.folder, self._group, self._resume, self._every = folder, group, resume, every
-        self._own: list[Path] = []  # the stages so far
+        self._stage_files: list[Path] = []  # the stages so far
         self._due = 0.0
         # A run keeps the format in which it began, and with it that format's data and features.
         self.format = int(group.sum(np.array([self._stored_format() if group.is_main else 0]))[0])
@@ -79,7 +79,7 @@ class Checkpoints:
     def begin(self, stage: str, identity: Identity, state: State) -> None:
         """Bring `state` to where an earlier run left this stage, if resuming."""
         path, self._identity = self.folder / f"checkpoint-{stage}.safetensors", identity
-        self._own.append(path)
+        self._stage_files.append(path)
         with self._group.shared_file(path if self._resume and path.is_file() else None) as found:
             if found:
                 self._load(found, state)
@@ -98,10 +98,10 @@ class Checkpoints:
             "position": state.position.model_dump_json(),
             "checksum": _checksum(tensors),
         }
-        with signals_deferred(), replacing_file(self._own[-1]) as draft:
+        with signals_deferred(), replacing_file(self._stage_files[-1]) as draft:
             save_tensors(tensors, draft, notes)
             draft.chmod(draft.stat().st_mode & self.folder.stat().st_mode)
-        for stale in set(checkpoints_in(self.folder)) - set(self._own):
+        for stale in set(checkpoints_in(self.folder)) - set(self._stage_files):
             stale.unlink()
         now = time.monotonic()
         self._due = now + max(_PAUSE * (now - started), _SHORTEST_PAUSE)

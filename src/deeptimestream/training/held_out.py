@@ -14,14 +14,14 @@ from deeptimestream.training.distributed.group import ProcessGroup
 
 
 def score_samples(
-    network: Network, feature_store: FeatureStore, samples: Samples, group: ProcessGroup
+    network: Network, store: FeatureStore, samples: Samples, group: ProcessGroup
 ) -> Array:
-    """Every process gets every score, so metrics are exact and all decide alike."""
+    """A score for each sample. Every process gets them all, so that all decide alike."""
 
     def score(block: slice) -> Array:
-        own = np.array_split(np.arange(block.start, block.stop), group.size)[group.rank]
+        local = np.array_split(np.arange(block.start, block.stop), group.size)[group.rank]
         scores = np.zeros(block.stop - block.start)
-        scores[own - block.start] = score_rows(network, feature_store, samples.rows.take(own))
+        scores[local - block.start] = score_rows(network, store, samples.rows.take(local))
         return group.sum(scores)
 
     size = len(samples.label)  # the blocks are the same for all, whatever memory each has

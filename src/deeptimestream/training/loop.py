@@ -48,7 +48,7 @@ def fit(
 ) -> Fit:
     """Train until validation stops improving, or with no validation for all the epochs.
 
-    A `pretrained` network is itself a contender, so training cannot leave it worse.
+    A `pretrained` network is validated first, and is kept if no epoch beats it.
     """
     run, settings = run or RunContext(), sampler.settings
     run.group.broadcast_weights(network)
@@ -63,7 +63,7 @@ def fit(
     resumed_at, position = state.trainer.steps, state.position
     loop = _Loop(state, sampler, rounds, progress, run, GradientPool(run.group, network))
     if resumed_at:
-        loop.say(f"Resuming after step {resumed_at:,}.")
+        loop.report(f"Resuming after step {resumed_at:,}.")
     with closing(run.curves):
         run.curves.begin(position.curve, resumed_at)
         while not position.finished:
@@ -103,14 +103,14 @@ class _Loop:
             position.curve.append(epoch)
             self._save()
             self.run.curves.add(epoch.figures(), self.state.trainer.steps)
-            self.say(_describe(epoch))
+            self.report(_describe(epoch))
 
-    def say(self, text: str) -> None:
+    def report(self, text: str) -> None:
         if not self.progress.disable:
             self.progress.console.print(text, highlight=False)
 
     def _learn(self) -> float:
-        """What is left of this epoch's steps, and then its mean loss."""
+        """Take the remaining steps of this epoch, and return its mean loss."""
         position, trainer, group = self.state.position, self.state.trainer, self.run.group
         checkpoints, device = self.run.checkpoints, trainer.network.device
         task = self.progress.add_task(
@@ -118,12 +118,10 @@ class _Loop:
         )
         started = time.perf_counter() - position.seconds
         total = torch.tensor(position.loss, device=device)
-        runs, left = (
-            self.sampler.epoch(position.epoch, group.size),
-            range(position.rounds, self.rounds),
-        )
+        runs = self.sampler.epoch(position.epoch, group.size)
+        left = range(position.rounds, self.rounds)
 
-        def take_stock() -> None:
+        def sync_position() -> None:
             position.loss = _check_finite(float(total), position.epoch)
             position.seconds = time.perf_counter() - started
 
@@ -135,30 +133,28 @@ class _Loop:
                 position.rounds += 1
                 self.progress.advance(task)
                 if position.rounds % _CHECK_EVERY == 0 and position.rounds < self.rounds:
-                    take_stock()
+                    sync_position()
                     self.run.curves.add(self._figures_so_far(), trainer.steps)
                 if checkpoints and (
                     stopping or (group.is_main and checkpoints.is_due(trainer.steps))
                 ):
-                    take_stock()
+                    sync_position()
                     self._save()
                 if stopping:
                     break
         if stopping:  # on another process's signal, or on one whose handler let us live
             raise KeyboardInterrupt
         trainer.fold_into_average()
-        take_stock()
+        sync_position()
         self.progress.remove_task(task)
         return position.loss / (self.rounds * group.size)
 
     def _step(self, runs: Array, round_number: int) -> Step | None:
-        """None for a process that the round's runs do not go round to."""
-        group, earlier = (
-            self.run.group,
-            (self.state.position.epoch - 1) * self.rounds + round_number,
-        )
-        own = self.sampler.share(runs, group.rank, group.size)
-        return self.sampler.step(own, earlier * group.size + group.rank) if len(own) else None
+        """This process's batch for the round, or None if there are too few runs to give it one."""
+        group = self.run.group
+        earlier = (self.state.position.epoch - 1) * self.rounds + round_number
+        local = self.sampler.share(runs, group.rank, group.size)
+        return self.sampler.step(local, earlier * group.size + group.rank) if len(local) else None
 
     def _learn_from(self, step: Step | None, stopping: bool) -> tuple[torch.Tensor, bool]:
         """The round's loss, and whether any process has been told to stop."""

@@ -1,4 +1,4 @@
-"""How training is run, as against what it learns: where, by whom, and what it leaves on the way."""
+"""Run options, as against the model's settings: processes, checkpoints and curves."""
 
 from dataclasses import dataclass, field
 from os import PathLike
@@ -21,7 +21,7 @@ Folder = str | PathLike[str]
 
 @dataclass(frozen=True)
 class RunContext:
-    """By default one process, which writes nothing."""
+    """A run's processes, checkpoints and curves. The default is one process and no files."""
 
     group: ProcessGroup = field(default_factory=ProcessGroup)
     checkpoints: Checkpoints | None = None

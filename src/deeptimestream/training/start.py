@@ -27,19 +27,19 @@ _INHERITED = (*_FIXED, "max_history", "feedback_delay", "leak_check")
 def custom_modules(
     given: dict[str, Any], f: MakeField | None
 ) -> tuple[CustomModules, dict[str, Any]]:
-    """The user's own classes, and the settings with "own" in place of a base's."""
+    """The custom classes, and the settings with "own" in place of a custom base class."""
     if callable(base := given.get("base")):
         return CustomModules(base, f), given | {"base": "own"}
     return CustomModules(None, f), given
 
 
 def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
-    theirs = base.network.custom
+    inherited = base.network.custom
     for role, name in given.names.items():
         is_new_stream = role == "f" and base.network.stream is None
-        if not is_new_stream and theirs.names.get(role) != name:
+        if not is_new_stream and inherited.names.get(role) != name:
             raise InputError(f"`init_from` was not trained with {name}. Leave out `{role}`.")
-    return CustomModules(given.base or theirs.base, given.f or theirs.f)
+    return CustomModules(given.base or inherited.base, given.f or inherited.f)
 
 
 def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
@@ -76,7 +76,7 @@ def new_network(sampler: BatchSampler, custom: CustomModules = BUILT_IN) -> Netw
 
 
 def start_from(base: Model, network: Network, dataset: Dataset) -> None:
-    """The safe start: take over the weights of `base`. The stream's last layer is still zero."""
+    """Copy in the weights of `base`. A new stream's last layer is zero, so no score changes."""
     _check_held_out(base, dataset)
     theirs = base.network
     network.embeddings.load_state_dict(theirs.embeddings.state_dict())

@@ -54,7 +54,7 @@ def train(
     `settings` are the fields of `Settings`; any other name is refused. `init_from` is a trained
     model to start from. `refit` carries on through the validation and test parts afterwards.
     `run_folder` gets the curves as they grow and checkpoints, which `resume` carries on from.
-    `base` may be a module class of one's own, and `f` one for the dz/dt of `neural`.
+    `base` may be a custom module class, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
     """
     custom, settings = custom_modules(settings, f)
@@ -89,7 +89,7 @@ def train_on(
     run: RunContext | None = None,
     custom: CustomModules = BUILT_IN,
 ) -> Model:
-    """Several models can train on one `dataset`, if they share its split and negatives."""
+    """Train and test one model. Models with the same split and negatives can share `dataset`."""
     run, started = run or RunContext(), time.perf_counter()
     format_1 = run.checkpoints is not None and run.checkpoints.format == 1
     spec = spec_for(dataset, settings, custom, base, format_1)

@@ -20,7 +20,7 @@ class Trainer:
     def __init__(
         self, network: Network, steps_an_epoch: int, batch_size: int, rate: float | None = None
     ) -> None:
-        """`rate` is Adam's, in place of the one in the network's settings."""
+        """`rate` overrides the learning rate in the network's settings."""
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate)

@@ -49,26 +49,26 @@ def update(
     """A model that has also learned from `events`, and from any that `model` had held out.
 
     Events that it already has count once. `metrics["update"]["before"]` is how `model` did on the
-    new ones, which also becomes `metrics["test"]`. `items` and `users` describe newcomers.
+    new ones, which also becomes `metrics["test"]`. `items` and `users` describe new ids.
     `learning_rate` is by default the model's own, and the other keywords are those of `train`.
     """
     run = RunContext.of(device, run_folder, resume, checkpoint_every, tensorboard)
     model = model if isinstance(model, Model) else load(model)
-    recipe, started = _recipe(model, learning_rate), time.perf_counter()
+    settings, started = _update_settings(model, learning_rate), time.perf_counter()
     given = model.read(events, items=items, users=users)
     if model.settings.leak_check:
         refuse_leaks(given)
     merged = merge_logs(model.log, given)
     log, metrics = merged.log, dict(model.metrics)
     network, dataset = _grow(model, log)
-    network, is_new = network.to(run.group.device), model.new_to_the_weights(merged, dataset)
+    network, is_new = network.to(run.group.device), model.added_since_training(merged, dataset)
 
     # Growing changes no score, so these are the old model's.
     unseen = dataset.store.where(np.logical_and, is_new, dataset.is_sample)
     samples, before = dataset.samples(unseen, TEST, store=dataset.store), None
-    feature_store = dataset.feature_store(model.spec)
+    store = dataset.feature_store(model.spec)
     if not too_few(samples.label):
-        scores = score_samples(network, feature_store, samples, run.group)
+        scores = score_samples(network, store, samples, run.group)
         before = summarise(samples.rows.user, samples.label, scores, dataset.clicks_among(is_new))
         metrics["test"] = before
     predictions = prediction_table(log, samples, scores) if before else model.test_predictions
@@ -78,20 +78,15 @@ def update(
 
     unlearned = is_new | _held_out(model, dataset, ~is_new)
     record, prepare_seconds = model.record, time.perf_counter() - started
-    del (
-        model,
-        given,
-        merged,
-    )  # if they came from files, this frees as much memory as the new tables take
+    # If they came from files, this frees as much memory as the new tables take.
+    del model, given, merged
     with progress_bars(progress and run.group.is_main) as bars:
-        network, effort = _learn(network, dataset, recipe, unlearned, new, bars, run)
+        network, effort = _learn(network, dataset, settings, unlearned, new, bars, run)
     if before and len(samples.label) >= _ENOUGH_ROWS:
-        _check_learned(
-            samples.label, scores, score_samples(network, feature_store, samples, run.group)
-        )
+        _check_learned(samples.label, scores, score_samples(network, store, samples, run.group))
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
-    record = record.model_copy(update=_knowing_all(log) | {"metrics": metrics})
+    record = record.model_copy(update=_fully_trained(log) | {"metrics": metrics})
     return Model(network, dataset.vocabularies, log, record, predictions, dataset)
 
 
@@ -101,8 +96,8 @@ def refit(model: Model, evaluated: Dataset, progress: Progress, run: RunContext)
         progress.console.print("Carrying on through the validation and test events.")
     network, dataset = _grow(model, model.log)
     held_out, unwatched = evaluated.part != TRAIN, replace(run, curves=Curves())
-    network, _ = _learn(network, dataset, _recipe(model), held_out, 0, progress, unwatched)
-    record = model.record.model_copy(update=_knowing_all(model.log))
+    network, _ = _learn(network, dataset, _update_settings(model), held_out, 0, progress, unwatched)
+    record = model.record.model_copy(update=_fully_trained(model.log))
     return Model(network, dataset.vocabularies, model.log, record, model.test_predictions, dataset)
 
 
@@ -111,7 +106,7 @@ def _grow(model: Model, log: EventLog) -> tuple[Network, Dataset]:
     return network, Dataset(log, model.settings, vocabularies)
 
 
-def _knowing_all(log: EventLog) -> dict[str, object]:
+def _fully_trained(log: EventLog) -> dict[str, object]:
     return {"learned_until": log.period.end, "held_out_from": None, "appended": 0}
 
 
@@ -127,16 +122,16 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
     return held_out
 
 
-def _recipe(model: Model, learning_rate: float | None = None) -> Settings:
+def _update_settings(model: Model, learning_rate: float | None = None) -> Settings:
     if learning_rate is None:
         learning_rate = model.settings.learning_rate
-    size = model.metrics["train"]["batch_size"]  # or a plan would fit it to these few events
+    size = model.metrics["train"]["batch_size"]  # or the sampler would fit it to these few events
     changes = {"epochs": PASSES, "batch_size": size, "learning_rate": learning_rate}
     return Settings.of(**model.settings.model_dump() | changes)
 
 
 def _check_learned(label: Array, before: Array, after: Array) -> None:
-    """Nothing validates an update, but it should at least fit the events that it has learned."""
+    """Raise if log loss on the learned events rose. An update has no validation set."""
     old, new = log_loss(label, before) or 0, log_loss(label, after) or 0
     if new > old + _WORSE_BY:
         raise InputError(
@@ -148,13 +143,13 @@ def _check_learned(label: Array, before: Array, after: Array) -> None:
 def _learn(
     network: Network,
     dataset: Dataset,
-    recipe: Settings,
+    settings: Settings,
     unlearned: Array,
     replayed: int,
     progress: Progress,
     run: RunContext,
 ) -> tuple[Network, Metrics | None]:
-    """Passes over the `unlearned` events and the `replayed` newest others."""
+    """Train on the `unlearned` events and the `replayed` newest others."""
     if not (unlearned & dataset.is_sample).any():
         return network, None
     times = dataset.segment.events.in_order
@@ -163,7 +158,7 @@ def _learn(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),
     )
-    sampler = BatchSampler(dataset, recipe, network.spec, events)
-    sampler.span = dataset.log.period[1:]  # feeds go stale for as long as in training
+    sampler = BatchSampler(dataset, settings, network.spec, events)
+    sampler.span = dataset.log.period[1:]  # so that staleness is sampled as in training
     result = fit(network, sampler, None, progress, pretrained=True, run=run)
     return result.network, result.effort

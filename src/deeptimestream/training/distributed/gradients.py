@@ -11,7 +11,7 @@ from deeptimestream.storage.arrays import Array
 from deeptimestream.training.distributed.group import ProcessGroup
 
 _TALLIES = 2  # samples, and requests to stop
-_RUNNING = Dice, nn.BatchNorm1d  # a base of one's own may have the second
+_RUNNING = Dice, nn.BatchNorm1d  # layers with running statistics; a custom base may have either
 
 
 class GradientPool:
@@ -41,13 +41,9 @@ class GradientPool:
         counts = np.zeros(self._parts[-1].shape, dtype=np.float32)
         counts[group.rank] = *map(len, rows), samples, stopping
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._dense]
-        own = [
-            *gradients,
-            *self._statistics,
-            loss,
-            to_device(torch.from_numpy(counts), loss.device),
-        ]
-        torch.cat([each.reshape(-1) for each in own], out=self._message)
+        tallies = to_device(torch.from_numpy(counts), loss.device)
+        local = [*gradients, *self._statistics, loss, tallies]
+        torch.cat([each.reshape(-1) for each in local], out=self._message)
         group.sum_in_place(self._message)
 
         for parameter, total in zip(self._dense, self._parts, strict=False):
@@ -59,11 +55,11 @@ class GradientPool:
         samples, stops = by_rank[:, -_TALLIES:].sum(0).tolist()
         return self._parts[-2], samples, stops > 0
 
-    def _share_rows(self, own: list[Tensor], counts: Array) -> None:
-        """NCCL cannot sum sparse tensors, so everyone's rows go to everyone, in one message."""
-        sizes = counts * [rows.shape[1] for rows in own]  # [processes, tables]
-        padding = own[0].new_zeros(sizes.sum(1).max() - sizes[self._group.rank].sum())
-        messages = self._group.gather(torch.cat([*(rows.view(-1) for rows in own), padding]))
+    def _share_rows(self, local: list[Tensor], counts: Array) -> None:
+        """NCCL cannot sum sparse tensors, so each process gathers all rows, in one message."""
+        sizes = counts * [rows.shape[1] for rows in local]  # [processes, tables]
+        padding = local[0].new_zeros(sizes.sum(1).max() - sizes[self._group.rank].sum())
+        messages = self._group.gather(torch.cat([*(rows.view(-1) for rows in local), padding]))
         pieces = [m[: sum(s)].split(s) for m, s in zip(messages, sizes.tolist(), strict=True)]
         for table, parts in zip(self._tables, zip(*pieces, strict=True), strict=True):
             rows = torch.cat(parts).view(-1, 1 + table.shape[1])

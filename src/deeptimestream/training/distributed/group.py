@@ -34,7 +34,7 @@ def launched_rank() -> int | None:
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """By default one process, for which each exchange is nothing."""
+    """Collective operations over a run's processes. With one process they do nothing."""
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     rank: int = 0
@@ -45,12 +45,12 @@ class ProcessGroup:
         """The processes that torchrun started, each on a GPU of its own if `device` is cuda."""
         if launched_rank() is None:
             return cls(find_device(device))
-        own = _own_device(device)
-        if own.type == "cuda":
-            torch.cuda.set_device(own)
+        local = _local_device(device)
+        if local.type == "cuda":
+            torch.cuda.set_device(local)
         if not dist.is_initialized():
-            _connect(own)
-        return cls(own, dist.get_rank(), dist.get_world_size())
+            _connect(local)
+        return cls(local, dist.get_rank(), dist.get_world_size())
 
     @property
     def is_main(self) -> bool:
@@ -69,31 +69,31 @@ class ProcessGroup:
         for tensor in network.state_dict().values():
             self._call(dist.broadcast, tensor, 0)
 
-    def sum(self, own: Array) -> Array:
+    def sum(self, local: Array) -> Array:
         if self.size == 1:
-            return own
-        total = torch.tensor(own, device=self.device)
+            return local
+        total = torch.tensor(local, device=self.device)
         self.sum_in_place(total)
         return total.cpu().numpy()
 
-    def sum_in_place(self, own: Tensor) -> None:
-        self._call(dist.all_reduce, own)
+    def sum_in_place(self, local: Tensor) -> None:
+        self._call(dist.all_reduce, local)
 
-    def gather(self, own: Tensor) -> Tensor:  # [processes, len(own)]
-        everyones = own.repeat(self.size, 1)
-        self._call(dist.all_gather, list(everyones), own)
-        return everyones
+    def gather(self, local: Tensor) -> Tensor:  # [processes, len(local)]
+        gathered = local.repeat(self.size, 1)
+        self._call(dist.all_gather, list(gathered), local)
+        return gathered
 
     @contextmanager
     def shared_file(self, path: Path | None) -> Iterator[Path | None]:
-        """The leader's `path` on every machine, so that they need no shared disk."""
+        """A local copy of the main process's `path`, so that machines need no shared disk."""
         size = int(self.sum(np.array([path.stat().st_size if self.is_main and path else 0]))[0])
         if self.size == 1 or not size:
             yield path if self.is_main else None
             return
         with tempfile.TemporaryDirectory(dir=on_disk().folder) as folder:
-            own = path if self.is_main and path else Path(folder, "copy")
-            with own.open("rb" if self.is_main else "wb") as file:
+            local = path if self.is_main and path else Path(folder, "copy")
+            with local.open("rb" if self.is_main else "wb") as file:
                 for start in range(0, size, _FILE_BLOCK):
                     length = min(_FILE_BLOCK, size - start)
                     data = bytearray(file.read(length) if self.is_main else length)
@@ -101,7 +101,7 @@ class ProcessGroup:
                     self._call(dist.broadcast, block, 0)
                     if not self.is_main:
                         file.write(block.cpu().numpy().data)
-            yield own
+            yield local
 
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
         if self.size == 1:
@@ -120,7 +120,7 @@ def _number(variable: str) -> int | None:
     return int(value) if value else None
 
 
-def _own_device(name: str | torch.device) -> torch.device:
+def _local_device(name: str | torch.device) -> torch.device:
     device, place = find_device(name), _number("LOCAL_RANK")
     if device.type == "cpu":
         return device
