@@ -13,6 +13,7 @@ import pytest
 from tiny import random_model
 
 import deeptimestream as dts
+from deeptimestream.log.event_keys import event_keys
 from deeptimestream.reading import write_table
 from deeptimestream.serving.journal import stored_events
 from deeptimestream.units import SECOND
@@ -306,3 +307,69 @@ def test_distinct_event_ids_are_distinct_events_even_at_one_time(shop):
         assert scorer.score(1, ["i1"], END + 1) == pytest.approx(
             updated.predict([later(timestamp=END + 1)])
         )
+
+
+def test_the_key_of_an_event_id_is_fnv_1a_and_so_never_changes():
+    def fnv(*texts):
+        key = 0xCBF29CE484222325
+        for byte in b"".join(text.encode() + b"\xff" for text in texts):
+            key = (key ^ byte) * 0x100000001B3 % 2**64
+        return key
+
+    columns = [pa.array(c)[1:] for c in (["", "é1", None], ["", "u", "u"], ["", "i", "i"])]
+    assert event_keys(*columns).view(np.uint64).tolist() == [fnv("é1", "u", "i"), 0]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("clock", [1, 86_400])
+def test_a_saved_model_joins_later_rows_to_its_events_by_id(labelled, clock, tmp_path):
+    rng, dialect = random.Random(clock), Dialect(has_ids=True, labelled=labelled)
+    events = [((u, i, t // clock * clock), y) for (u, i, t), y in truth(dialect, rng).items()]
+    first = [dialect.row(*key, 0, n, rng) for n, (key, _) in enumerate(events)]
+    second = [dialect.row(u, i, t + 20, y, n, rng) for n, ((u, i, t), y) in enumerate(events)]
+    again = events[:40]  # other events, with the user, item and time of logged ones
+    second += [dialect.row(*key, label, f"x{n}", rng) for n, (key, label) in enumerate(again)]
+    first[:200] = [dialect.row(*key, label, n, rng) for n, (key, label) in enumerate(events[:200])]
+    dts.train(dts.read_events(first), **QUICK).save(tmp_path / "model")
+    model = dts.load(tmp_path / "model")
+
+    updated = model.with_events(second).with_events(second)
+    assert events_of(updated.log) == events_of(dts.read_events(first + second))
+    assert events_of(updated.log) == Counter(events + again)
+    for each in model, updated:
+        with dts.LiveScorer(each, tmp_path / "state") as scorer:
+            scorer.add(rng.sample(second, len(second)))
+            found = served(scorer, dialect)
+        np.testing.assert_allclose(found, predicted(updated, dialect), atol=1e-5)
+
+
+def test_an_event_id_that_training_ignored_is_ignored_by_the_server(shop):
+    rows = [row | {"event_id": number % 97} for number, row in enumerate(shop[1])]
+    model, page = random_model(dts.read_events(rows)), [later(i, event_id=1) for i in ("i1", "i2")]
+    with dts.LiveScorer(model) as scorer:
+        assert scorer.add(page) == (2, 0, 0, ["event_id"], 0)
+    assert len(model.with_events([*page, *rows]).log) == len(rows) + 2
+
+
+def test_a_history_may_have_the_standard_names_whatever_the_log_had(shop):
+    rows = [{"uid": row["user_id"]} | row for row in shop[1]]
+    model = random_model(dts.read_events(pa.Table.from_pylist(rows).drop_columns("user_id")))
+    with dts.LiveScorer(model) as scorer:
+        scores = [
+            scorer.score(1, ["i1"], END + 1, history=[later("i1") | {"user_id": 1}]),
+            scorer.score(1, ["i1"], END + 1, history=[{"uid": 1, **dict([*later().items()][1:])}]),
+        ]
+    assert scores[0] == scores[1]
+
+
+def test_a_table_that_overruled_the_events_in_training_goes_on_doing_so(shop):
+    rows, items = shop[1], [{"item_id": f"i{n}", "category": f"tidy{n % 2}"} for n in range(12)]
+    model, row = dts.train(dts.read_events(rows, items=items), **QUICK), later(category="c1")
+    expected = model.predict([later(timestamp=END + 1)], [later()])
+    assert model.predict([row | {"timestamp": END + 1}], [row]) == expected
+    with dts.LiveScorer(model) as scorer:
+        assert scorer.score(1, ["i1"], END + 1, history=[row]) > 0
+        scorer.add([row])
+        assert scorer.score(1, ["i1"], END + 1) == pytest.approx(expected)
+    log = dts.train(rows, init_from=model, **QUICK).log
+    assert log.item_attributes.to_pydict() == model.log.item_attributes.to_pydict()

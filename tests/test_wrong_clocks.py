@@ -1,5 +1,7 @@
 """One wrong clock harms only its own row."""
 
+from datetime import timedelta
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -101,3 +103,24 @@ def test_a_row_from_the_past_does_not_age_its_item(days, when):
     assert after == pytest.approx(before, rel=0.05)  # it does count, as one more event
     row = [{"user_id": "u1", "item_id": young, "timestamp": at}]
     assert model.predict(row, events=[stray]) == pytest.approx(after, abs=1e-5)
+
+
+def test_a_users_own_events_count_in_their_ranking_even_after_a_long_lull(days):
+    model, old, _ = days
+    late = misdated(old, model.newest_event + 3 * DAY + SECOND * np.arange(1, 13))
+    late = late.set_column(late.schema.get_field_index("user_id"), "user_id", [["u1"] * 12])
+    newer, last = model.with_events(late), late["timestamp"][-1].as_py()
+    assert dict(newer.rank("u1")) == pytest.approx(
+        dict(newer.rank("u1", last + timedelta(microseconds=1)))
+    )
+    assert dict(newer.rank("u2")) == pytest.approx(dict(model.rank("u2")))
+
+
+def test_strays_that_were_learned_are_not_tested_once_the_feed_has_reached_them(days):
+    model, old, new = days
+    end = int(new["timestamp"][-1].value)
+    strays = misdated(old, end - HOUR + SECOND * np.arange(16))
+    updated = dts.update(model, strays, progress=False)
+    assert updated.learned_until == model.learned_until
+    with pytest.raises(dts.InputError, match="scored honestly"):
+        updated.with_events(new).evaluate(strays)

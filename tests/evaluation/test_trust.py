@@ -49,6 +49,15 @@ LEAKS = {
     "hours after": (second_rows(noise(), 3_600, 30_000), "second rows"),
     "a third of them": (second_rows(noise(), 1, 30, share=0.3), "second rows"),
     "among real repeats": (second_rows(noise(users=8, items=10), 1, 900), "second rows"),
+    "with views lost, and others shown again": (
+        resent(second_rows(noise(), 1, 30).query("label == 1 or index % 6 > 0"), 2, 30, 0.05),
+        "second rows",
+    ),
+    "sent four times": (pd.concat(delayed(noise(), s, s) for s in range(4)), "resent"),
+    "clicks sent four times": (
+        pd.concat(delayed(noise(), s, s) for s in range(4)).drop(columns="label"),
+        "resent",
+    ),
     "resent a second later": (resent(noise(), 1, 1), "resent"),
     "a tenth, minutes later": (resent(noise(), 60, 500, share=0.1), "resent"),
     "clicks resent": (resent(noise(), 1, 1).drop(columns="label"), "resent"),
@@ -72,6 +81,8 @@ def test_so_it_is_by_compare_evaluate_and_update(tmp_path):
     ):
         with pytest.raises(dts.InputError, match="second rows"):
             job()
+    assert model.evaluate(rows, leak_check=False)["rows"] > 0
+    assert len(dts.update(model, rows, leak_check=False, progress=False).log) > len(model.log)
     assert dts.train(rows, leak_check=False, **QUICK).metrics["test"]["rows"] > 0
 
 

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from numba.core.compiler_lock import global_compiler_lock
-from tiny import logits, outputs_and_gradients, random_model, training_step, world
+from tiny import T0, logits, outputs_and_gradients, random_model, training_step, world
 
+import deeptimestream as dts
 from deeptimestream.ops.cpu import buffers, launch
+from deeptimestream.units import SECOND
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux"),
@@ -81,3 +83,21 @@ def test_a_child_needs_no_lock_that_another_thread_held(name):
     taken.wait()
     assert in_child(work) == (1 << 20, [0, 1], 7)
     holder.join()
+
+
+def test_a_child_may_score_but_not_write_to_its_parents_events(tmp_path):
+    model, click = random_model(world().log), world().click("u1", "i1", T0 // SECOND)
+
+    def add_and_close(scorer):
+        with scorer:
+            try:
+                return scorer.add([click]).accepted
+            except dts.InputError as error:
+                return str(error), float(scorer.score("u1", ["i1"], T0 // SECOND)[0])
+
+    with dts.LiveScorer(model) as fresh, dts.LiveScorer(model, tmp_path) as durable:
+        assert in_child(lambda: add_and_close(fresh)) == 1
+        message, score = in_child(lambda: add_and_close(durable))
+        assert "after the fork" in message
+        assert score == durable.score("u1", ["i1"], T0 // SECOND)[0]
+        assert durable.add([click]).accepted == 1

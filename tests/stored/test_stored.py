@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 from stored.make import MODELS, RESUMED, SMALL
 
 import deeptimestream as dts
+from deeptimestream.log.files import migrated_ids
 from examples.score_onnx import Scorer
 
 
@@ -96,3 +100,22 @@ def test_an_export_scores_with_todays_example(stored):
         for own in [[event for event in events if event["user_id"] == row["user_id"]]]
     ]
     np.testing.assert_allclose(scores, expected(stored, "impressions")["scores"][later:], atol=1e-4)
+
+
+def test_copies_that_format_1_counted_still_count_in_a_states_export(tmp_path):
+    stored = shutil.copytree(Path(__file__).parent / "format1", tmp_path / "stored")
+    model = dts.load(stored / "models/impressions")
+    time = model.newest_event + 10**6
+    with closing(sqlite3.connect(stored / "state/events.sqlite")) as db, db:
+        insert = "INSERT INTO events VALUES (NULL, 'u1', 'i1', ?, 1, NULL, '{}', 0)"
+        db.executemany(insert, [[time]] * 4)
+    with dts.LiveScorer(model, stored / "state") as scorer:
+        row = {"user_id": "u1", "item_id": "i1", "timestamp": time + 1, "device": "phone"}
+        live = scorer.score("u1", ["i1"], time + 1, {"device": "phone"})
+        assert_same(model.predict([row], scorer.events()), live)
+        assert np.count_nonzero(model.read(scorer.events()).time == time) == 4
+
+
+def test_ids_of_format_1_are_spelled_as_they_are_now_read():
+    old = pa.array(["7.0", "96.00", "e\u0301", "8.0", "8", "1.50"])
+    assert migrated_ids(old).to_pylist() == ["7", "96", "\u00e9", "8.0", "8", "1.50"]

@@ -15,6 +15,7 @@ from deeptimestream.terminal import printable
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
 NewItems = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new items.")]
 NewUsers = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new users.")]
+LeakCheck = Annotated[bool, typer.Option(help="Stop if the events reveal their own labels.")]
 NewerEvents = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="Newer events, to add to histories and counts."),
@@ -29,6 +30,7 @@ def evaluate(
     frozen: Annotated[
         bool, typer.Option("--frozen", help="Do not add these events to counts and histories.")
     ] = False,
+    leak_check: LeakCheck = True,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
@@ -36,7 +38,7 @@ def evaluate(
     from deeptimestream.model.model import load
 
     model = load(folder, device)
-    metrics = model.evaluate(model.read(events, items=items, users=users), frozen)
+    metrics = model.evaluate(model.read(events, items=items, users=users), frozen, leak_check)
     table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
     if as_json:
         show_json(metrics, indent=2)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deeptimestream.cli.models import ModelFolder, NewItems, NewUsers
+from deeptimestream.cli.models import LeakCheck, ModelFolder, NewItems, NewUsers
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_on
@@ -105,6 +105,7 @@ def update(
         float | None,
         typer.Option(help="Learning rate of the dense layers; by default, as in training."),
     ] = None,
+    leak_check: LeakCheck = True,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
@@ -127,6 +128,7 @@ def update(
             items=items,
             users=users,
             learning_rate=learning_rate,
+            leak_check=leak_check,
             device=device,
             run_folder=context.run_folder,
             resume=resume,

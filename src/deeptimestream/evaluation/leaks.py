@@ -29,7 +29,9 @@ _REVEALING_AUC = 0.97  # of one context column. Watch time has 0.98 against a cl
 # The share of a log's clicks that repeat within a window, past which people cannot be the cause.
 # A shop's sessions have 2% within 2 seconds and 5% within 10.
 _HUMAN_REPEATS = {2 * SECOND: 0.08, 10 * SECOND: 0.15}
-_MOST_RESENT = 0.7  # of the rows. Where all repeat, it is the nature of the log
+# Repeats are the nature of a log if they are most of its rows, and go on for a good part of it.
+_MOST_RESENT, _LONGEST_BURST = 0.7, 0.01  # of the rows, and of the log's length
+_CLEAR_EXCESS, _CLEAR_LIFT = 0.3, 3  # of second rows among clicks, over those among non-clicks
 _RESENT_FIX = (
     "Remove the copies, or give each event an `event_id` that its copies share, so that they count "
     "once."
@@ -42,11 +44,17 @@ class _Repeats(NamedTuple):
     clicked: Array
     gap: Array  # infinite if there is none
     follows_click: Array
+    span: int  # the log's length
+
+    def are_its_nature(self, marked: Array) -> bool:
+        if marked.mean() < _MOST_RESENT:
+            return False
+        return bool(self.gap[marked].sum() / (~marked).sum() > _LONGEST_BURST * self.span)
 
 
 def refuse_leaks(log: EventLog) -> None:
     if cause := find_leak(log):
-        raise InputError(f"{cause} If the log is right as it is, train with --no-leak-check.")
+        raise InputError(f"{cause} If the log is right as it is, pass --no-leak-check.")
 
 
 def find_leak(log: EventLog) -> str | None:
@@ -67,7 +75,7 @@ def _repeats(log: EventLog, rows: Array) -> _Repeats:
     clicked = np.ones(len(rows), dtype=bool) if log.label is None else log.label[rows] == 1
     gap = np.diff(log.time[rows], prepend=0).astype(float)
     gap[changes(log.user[rows], log.item[rows]) | (gap == 0)] = np.inf  # no row sees its own time
-    return _Repeats(clicked, gap, np.roll(clicked, 1))
+    return _Repeats(clicked, gap, np.roll(clicked, 1), log.period.end - log.period.start)
 
 
 def _second_rows(repeats: _Repeats) -> Iterator[str]:
@@ -79,7 +87,14 @@ def _second_rows(repeats: _Repeats) -> Iterator[str]:
         threshold = max(_MIN_SECOND_ROWS, _SECOND_ROW_LIFT * of_others)
         if (second & clicked).sum() < _MIN_ROWS or of_clicks < threshold:
             continue
-        if of_clicks > _NEARLY_ALL or clicked[second].mean() > _NEARLY_ALL > clicked.mean():
+        if (
+            of_clicks > _NEARLY_ALL
+            or clicked[second].mean() > _NEARLY_ALL > clicked.mean()
+            or (
+                window <= MINUTE
+                and of_clicks > max(of_others + _CLEAR_EXCESS, _CLEAR_LIFT * of_others)
+            )
+        ):
             yield (
                 f"Clicks seem to be logged as second rows: {of_clicks:.0%} of them, but only "
                 f"{of_others:.0%} of the non-clicks, follow an impression of the same user and "
@@ -92,7 +107,7 @@ def _second_rows(repeats: _Repeats) -> Iterator[str]:
 
 def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
     """Messages if quick repeats copy the earlier row's label, and slower ones do not."""
-    clicked, gap, follows_click = repeats
+    clicked, gap, follows_click, _ = repeats
     for window in _WINDOWS:
         quick, slow = gap <= window, np.isfinite(gap) & (gap > window)
         copied, uncopied = clicked[quick & follows_click], clicked[slow & follows_click]
@@ -100,7 +115,8 @@ def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
         by_taste = uncopied.mean() if len(uncopied) >= _MIN_ROWS / 3 else float(window > HOUR)
         if (
             len(copied) >= _MIN_ROWS
-            and _MIN_RESENT_IMPRESSIONS < quick.mean() < _MOST_RESENT
+            and quick.mean() > _MIN_RESENT_IMPRESSIONS
+            and not repeats.are_its_nature(quick)
             and copied.mean() > max(_NEARLY_ALL, (1 + max(by_taste, clicked.mean())) / 2)
             and by_taste < _NEARLY_ALL
         ):
@@ -123,7 +139,11 @@ def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
             when = f"exactly {format_duration(delay * SECOND)} later"
             suspects.append((same, _MIN_RESENT_AT_ONE_DELAY, when))
     for resent, most, when in suspects:
-        if resent.sum() >= _MIN_ROWS and most < resent.mean() < _MOST_RESENT:
+        if (
+            resent.sum() >= _MIN_ROWS
+            and most < resent.mean()
+            and not repeats.are_its_nature(resent)
+        ):
             yield (
                 f"Rows seem to have been resent with a later time: {resent.mean():.0%} of them "
                 f"repeat a user and item {when}, and the earlier row would give each away. "

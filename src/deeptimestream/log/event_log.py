@@ -30,6 +30,7 @@ class EventLog:
     user_attributes: pa.Table  # a row for each of `user_ids`
     item_attributes: pa.Table  # a row for each of `item_ids`
     schema: Schema
+    event_key: NDArray[np.int64] | None = None  # see `event_keys`; None if no event has an id
     with_repeats: "EventLog | None" = field(default=None, repr=False)  # as read, if it had any
     index: Index = field(default_factory=Index, init=False, repr=False)  # `replace` starts it anew
 

@@ -16,7 +16,13 @@ from deeptimestream.log.schema import Schema
 from deeptimestream.storage.arrays import save_array
 from deeptimestream.storage.disk import store_for
 
-_COLUMNS = {"user": np.int32, "item": np.int32, "time": np.int64, "label": np.int8}
+_COLUMNS = {
+    "user": np.int32,
+    "item": np.int32,
+    "time": np.int64,
+    "label": np.int8,
+    "event_key": np.int64,
+}
 _INDEX = "index"
 _ID = ""  # no attribute can have this name
 
@@ -46,7 +52,8 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
     """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
     schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
     users, items = (pq.ParquetFile(folder / f"{n}.parquet").read() for n in ("users", "items"))
-    names = [name for name in _COLUMNS if name != "label" or schema.labelled]
+    has = {"label": schema.labelled, "event_key": (folder / "event_key.npy").exists()}
+    names = [name for name in _COLUMNS if has.get(name, True)]
     columns = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
     # Kernels index by these columns with no bounds checks.
     for name, column in columns.items():
@@ -67,6 +74,7 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
         user_attributes=users.drop_columns(_ID),
         item_attributes=items.drop_columns(_ID),
         schema=schema,
+        event_key=columns.get("event_key"),
     )
     if "count_copies" not in schema.model_fields_set:  # format 1
         log = replace(
@@ -86,7 +94,7 @@ def migrated_id(id_: str) -> str:
 
 def migrated_ids(ids: pa.Array) -> pa.Array:
     """Where both spellings of an id are there, the other one stays as it is."""
-    odd = pc.or_(pc.ends_with(ids, ".0"), pc.invert(pc.string_is_ascii(ids)))
+    odd = pc.or_(pc.match_substring_regex(ids, r"\.0+$"), pc.invert(pc.string_is_ascii(ids)))
     old = ids.filter(odd)
     new = pa.array(map(migrated_id, old.to_pylist()), ids.type)
     is_first = pc.equal(pc.index_in(new, new), np.arange(len(new)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,10 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from deeptimestream.log.attributes import looked_up, refuse_changes
+from deeptimestream.log.event_keys import NO_KEY
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.repeats import resolve_repeats
+from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.arrow import plain, positions_in
+from deeptimestream.storage.columns import ColumnStore
 from deeptimestream.storage.disk import store_for
 
 
@@ -28,39 +32,77 @@ class Merged(NamedTuple):
 
 
 def merge_logs(old: EventLog, new: EventLog) -> Merged:
-    stack = _Stack([old, new])
-    store, since = stack.store, new.time.min(initial=np.iinfo(np.int64).max)
-    recent = store.where(lambda time: time >= since, old.time)
+    store = store_for(len(old) + len(new))
     kept, fresh = np.ones(len(old), dtype=bool), np.ones(len(new), dtype=bool)
-    given = np.zeros(len(old), dtype=bool)
-    if len(recent):
-        columns = store.join(chain(stack.columns_of(0, recent), stack.columns_of(1)))
-        is_new = np.arange(len(columns[0])) >= len(recent)
-        kept[recent], fresh = np.split(resolve_repeats(columns, is_new, store), [len(recent)])
-        if not fresh.all():  # if the new rows come first, the old ones that they repeat give way
-            given[recent] = ~resolve_repeats(columns[:3], ~is_new, store)[: len(recent)]
+    given, is_open = np.zeros(len(old), dtype=bool), np.ones(len(new), dtype=bool)
+    old_rows, new_rows = _same_ids(old, new, store)
+    if len(old_rows):  # an event keeps the time that it has, and can only become a click
+        is_click = np.zeros(len(old_rows), dtype=bool)
+        if old.label is not None and new.label is not None:
+            is_click = new.label[new_rows] > old.label[old_rows]
+        kept[old_rows], fresh[new_rows] = ~is_click, is_click
+        given[old_rows], is_open[new_rows] = True, False
+        new = replace(new, time=store.copy(new.time))
+        new.time[new_rows] = old.time[old_rows]
+
+    stack, since = _Stack([old, new]), new.time.min(initial=np.iinfo(np.int64).max)
+    recent = store.where(lambda time: time >= since, old.time)
+    groups = [(recent, is_open)]
+    if old.event_key is not None and new.event_key is not None:  # other ids are other events
+        has_id = old.event_key[recent] != NO_KEY
+        groups = [(recent[~has_id], is_open), (recent[has_id], new.event_key == NO_KEY)]
+    for old_rows, may_repeat in groups:
+        old_rows = store.take(old_rows, store.where(kept.__getitem__, old_rows))
+        new_rows = store.where(np.logical_and, may_repeat, fresh)
+        if not len(old_rows) or not len(new_rows):
+            continue
+        columns = store.join(chain(stack.columns_of(0, old_rows), stack.columns_of(1, new_rows)))
+        is_new = np.arange(len(columns[0])) >= len(old_rows)
+        stays = resolve_repeats(columns, is_new, store)
+        kept[old_rows], fresh[new_rows] = np.split(stays, [len(old_rows)])
+        if not stays.all():  # if the new rows come first, the old ones that they repeat give way
+            given[old_rows] |= ~resolve_repeats(columns[:3], ~is_new, store)[: len(old_rows)]
     given = np.concatenate([given[kept], np.ones(fresh.sum(), dtype=bool)])
     return Merged(stack.log([kept, fresh]), kept, given)
 
 
-def counted_once(logs: Sequence[EventLog], source: Array | None) -> EventLog:
-    """The logs end to end, without the rows that repeat an event. See `resolve_repeats`."""
-    stack = _Stack(logs)
-    if len(logs) == 1:
-        columns = [logs[0].user, logs[0].item, logs[0].time, *[logs[0].label] * stack.labelled]
-    else:
-        columns = [*stack.store.join(chain(*map(stack.columns_of, range(len(logs)))))]
-    kept = resolve_repeats(columns, source, stack.store)  # type: ignore[arg-type]
-    return without_rows(logs, ~kept)
+def _same_ids(old: EventLog, new: EventLog, store: ColumnStore) -> tuple[Array, Array]:
+    """Pairs of an old and a new row with one `event_id`, user and item."""
+    if old.event_key is None or new.event_key is None or not len(new):
+        return np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64)
+    order = store.order(new.event_key)
+    keys = store.take(new.event_key, order)
+
+    def place(key: Array) -> Array:
+        return np.minimum(search_sorted(keys, key), len(keys) - 1)
+
+    rows = store.where(lambda key: (key != NO_KEY) & (keys[place(key)] == key), old.event_key)
+    return rows, order[place(old.event_key[rows])]
 
 
-def without_rows(logs: Sequence[EventLog], repeated: Array) -> EventLog:
-    """The logs end to end, less the rows that the mask marks, which are counted as repeats."""
-    kept = ~repeated
-    if len(logs) == 1 and kept.all():
-        return logs[0]
-    merged = _Stack(logs).log(np.split(kept, np.cumsum([len(log) for log in logs[:-1]], dtype=int)))
-    repeats = len(kept) - len(merged) + sum(log.schema.repeated_rows for log in logs)
+def merge_all(logs: Sequence[EventLog]) -> EventLog:
+    merged = reduce(lambda old, new: merge_logs(old, new).log, logs)
+    return _counting_repeats(merged, logs)
+
+
+def counted_once(log: EventLog, source: Array | None) -> EventLog:
+    """Without the rows that repeat an event. See `resolve_repeats`."""
+    columns: list[Array] = [
+        log.user,
+        log.item,
+        log.time,
+        *([] if log.label is None else [log.label]),
+    ]
+    return only(log, resolve_repeats(columns, source, store_for(len(log))))
+
+
+def only(log: EventLog, kept: Array) -> EventLog:
+    """The rows that the mask marks. The others are counted as repeats."""
+    return log if kept.all() else _counting_repeats(_Stack([log]).log([kept]), [log])
+
+
+def _counting_repeats(merged: EventLog, logs: Sequence[EventLog]) -> EventLog:
+    repeats = sum(len(log) + log.schema.repeated_rows for log in logs) - len(merged)
     return replace(merged, schema=merged.schema.model_copy(update={"repeated_rows": repeats}))
 
 
@@ -115,6 +157,14 @@ class _Stack:
         user, item, time, *label = store.join(
             [column[mask] for column in block] for block, mask in zip(blocks, masks, strict=True)
         )
+        event_key = None
+        if any(log.event_key is not None for log in self._logs):
+            keys = (
+                np.zeros_like(log.time[block]) if log.event_key is None else log.event_key[block]
+                for log in self._logs
+                for block in store.blocks(len(log))
+            )
+            (event_key,) = store.join([key[mask]] for key, mask in zip(keys, masks, strict=True))
         context = pa.table({})
         if names := first.schema.context:
             tables = (log.context[block] for log in self._logs for block in store.blocks(len(log)))
@@ -135,6 +185,7 @@ class _Stack:
             user_attributes=self._user_attributes,
             item_attributes=self._item_attributes,
             schema=first.schema,
+            event_key=event_key,
         )
 
 

@@ -38,6 +38,8 @@ class Schema(BaseModel):
     filtered_rows: int = 0  # rows that `keep_if` left out
 
     count_copies: bool = False  # identical rows of one file are separate events: see `repeats`
+    ignores_event_id: bool = False  # that column named something else, such as a page view
+    overruled: tuple[str, ...] = ()  # as "item:category", where a side table overruled the events
     decimal_marks: dict[str, DecimalMark] = {}  # that training found, as for "item:price"
 
     @property

@@ -23,6 +23,7 @@ from deeptimestream.log.files import load_log, load_table, save_index, save_log
 from deeptimestream.nn.custom import BUILT_IN, CustomModules
 from deeptimestream.nn.network import Network, feature_spec
 from deeptimestream.settings import Settings
+from deeptimestream.storage.disk import store_for
 from deeptimestream.storage.folders import (
     ReplacedError,
     checksums,
@@ -166,7 +167,16 @@ def _read_parts(folder: Path, manifest: _ModelManifest, custom: CustomModules) -
         ) from None
     file = folder / PREDICTIONS
     predictions = pa.memory_map(str(file)).read_buffer() if file.is_file() else None
-    return Parts(network.eval(), vocabularies, log, manifest.record, predictions)
+    record = _migrated(manifest.record, log) if manifest.format == 1 else manifest.record
+    return Parts(network.eval(), vocabularies, log, record, predictions)
+
+
+def _migrated(record: TrainingRecord, log: EventLog) -> TrainingRecord:
+    """Format 1 did not count the events that `with_events` had appended."""
+    if record.held_out_from is not None:  # they lie in the held-out period, and are known by that
+        return record
+    later = store_for(len(log)).where(lambda time: time > record.learned_until, log.time)
+    return record.model_copy(update={"appended": len(log) - int(later[0]) if len(later) else 0})
 
 
 def read_predictions(file: pa.Buffer) -> pa.Table:

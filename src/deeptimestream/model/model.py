@@ -21,7 +21,8 @@ from deeptimestream.features.entities import Vocabularies
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.merge import Merged, counted_once, merge_logs
+from deeptimestream.log.merge import Merged, merge_all, merge_logs
+from deeptimestream.log.period import Period
 from deeptimestream.log.prepared import open_prepared
 from deeptimestream.model.folder import Parts, read_parts, read_predictions, save_parts
 from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
@@ -103,10 +104,7 @@ class Model:
 
     def added_since_training(self, merged: Merged, dataset: Dataset) -> Array:
         """A mask of the events of `dataset`, a merged log, that came after training."""
-        is_new = dataset.order >= len(merged.log) - self._appended(merged)
-        if self.record.held_out_from is None:
-            is_new |= (self.learned_until < dataset.time) & (dataset.time <= self.newest_event)
-        return is_new
+        return dataset.order >= len(merged.log) - self._appended(merged)
 
     def _appended(self, merged: Merged) -> int:
         still_there = merged.kept[len(self.log) - self.record.appended :]
@@ -124,12 +122,10 @@ class Model:
         paths = paths_of(events)
         if len(paths) > 1 and (len(set(paths)) < len(paths) or any(map(open_prepared, paths))):
             logs = [self.read(path, items=items, users=users, anew=anew) for path in paths]
-            return counted_once(logs, np.repeat(np.arange(len(logs)), list(map(len, logs))))
+            return merge_all(logs)
         log = events if isinstance(events, EventLog) else open_prepared(events)
         if log is None:
-            return read_more(
-                events, self.schema, None if anew else self.log, items=items, users=users
-            )
+            return read_more(events, self.schema, self.log, items=items, users=users, anew=anew)
         if items is not None or users is not None:
             raise InputError("This log has been read already. Give its side tables with its files.")
         for name in ("labelled", "context", "user_attributes", "item_attributes"):
@@ -178,15 +174,22 @@ class Model:
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
         user = as_id(user, "user")
-        time = self.newest_event + 1 if at is None else parse_time(at, self.schema)
         entities = self.feature_store.entities
-        items = np.flatnonzero(self.dataset.first_seen < time)
         code = entities.users.code_of(user)
+        time = self._newest_for(code) + 1 if at is None else parse_time(at, self.schema)
+        items = np.flatnonzero(self.dataset.first_seen < time)
         scores = score_items(
             self.network, self.feature_store, code, items, time, self.context_bag(context)
         )
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
+
+    def _newest_for(self, user: int) -> int:
+        """A user's own appended events count even after a long lull, unless strays among those."""
+        start = len(self.log) - self.record.appended
+        time = self.log.time[start:]
+        time = time[(self.log.user[start:] == user) & (time <= Period.of(time).end)]
+        return int(time.max(initial=self.newest_event))
 
     def context_bag(self, context: Mapping[str, object] | None) -> Bags | None:
         """One row of context, encoded. A column that is left out counts as unknown."""
@@ -195,13 +198,15 @@ class Model:
             return None
         return self.vocabularies["context"].encode(feature_table([row], self.schema.context))
 
-    def evaluate(self, events: Source | EventLog, frozen: bool = False) -> Metrics:
+    def evaluate(
+        self, events: Source | EventLog, frozen: bool = False, leak_check: bool = True
+    ) -> Metrics:
         """Metrics over those of `events` that are in the model's test part, or newer than its log.
 
         With `frozen`, counts and histories stay as they were before the first of them.
         """
         given = self.read(events)
-        if self.settings.leak_check:
+        if leak_check and self.settings.leak_check:
             refuse_leaks(given)
         merged = merge_logs(self.log, given)
         dataset = Dataset(merged.log, self.settings, self.vocabularies)

@@ -115,7 +115,10 @@ def assemble(
             column = events.reader(value=feature) if owner == "context" else texts.get(name)
             if column is not None and (mark := decimal_mark(sample_values(space, column))):
                 marks[feature] = mark
-    with_marks = schema.model_copy(update={"decimal_marks": schema.decimal_marks | marks})
+    learned: dict[str, object] = {"decimal_marks": schema.decimal_marks | marks}
+    if known is None:
+        learned["overruled"] = (*_overruled("user", users), *_overruled("item", items))
+    with_marks = schema.model_copy(update=learned)
     return EventLog(
         user_ids=users.ids,
         item_ids=items.ids,
@@ -128,6 +131,15 @@ def assemble(
         item_attributes=_attributes("item", items, with_marks, known),
         schema=schema if known else with_marks,
     )
+
+
+def _overruled(owner: str, entities: NumberedIds) -> Iterator[str]:
+    """The attributes in which the side table differs from the events."""
+    for name, given in entities.on_events.items():
+        if entities.side and name in entities.side.texts:
+            chosen = entities.texts[name].take(given["code"])
+            if pc.any(pc.not_equal(chosen, given["value"])).as_py():
+                yield f"{owner}:{name}"
 
 
 def _values_given(space: Workspace, events: Spool, field: str, codes: np.ndarray) -> pa.Table:
@@ -193,16 +205,19 @@ def _attribute(
                 owner, name, side.ids, looked_up(side.ids, old_ids, table[name]), read(in_table)
             )
         values = pc.coalesce(old, values)
-        if known.are_events:
+        if known.are_events or feature in schema.overruled:
             settled = old.is_valid().to_numpy(zero_copy_only=False)
-        else:
+        if not known.are_events:
             values = pc.if_else(positions_in(old_ids, ids) >= 0, old, values)
     elif side and in_table is not None:  # in training, the table overrules the events
         settled = pc.is_in(ids, side.ids.filter(in_table.is_valid())).to_numpy(zero_copy_only=False)
     if (given := entities.on_events.get(name)) is not None:
         code, last = given["code"].to_numpy(), given["last"].to_numpy()
-        # A model's own training rows may disagree with its table, and must still be readable.
-        given = given.filter(~settled[code] | (last > known.log.period.end if known else False))
+        # A model's own training rows may disagree with its log, and must still be readable.
+        checked = ~settled[code]
+        if known and feature not in schema.overruled:
+            checked |= last > known.log.period.end
+        given = given.filter(checked)
         code, texts = given["code"].combine_chunks(), given["value"].combine_chunks()
         refuse_changes(owner, name, ids.take(code), values.take(code), read(texts), may_add=False)
     return values

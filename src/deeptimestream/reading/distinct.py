@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
+from deeptimestream.log.event_keys import NO_KEY, event_keys
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.merge import counted_once, without_rows
+from deeptimestream.log.merge import counted_once, only
 from deeptimestream.reading.parsing.cells import quoted
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.staging import Staged
@@ -36,14 +38,18 @@ def distinct_events(
     if names := [roles.event_id for roles in files if roles.event_id]:
         joined = _join_by_event_id(space, staged.events, log, strict)
     if joined:
-        has_id = [ids.is_valid().to_numpy(False) for ids in staged.events.column("event_id")]
+        log, is_earliest = joined
+        batches = staged.events.batches(["user", "item", "event_id"])
+        blocks = ([event_keys(b["event_id"], b["user"], b["item"])] for b in batches)
+        (keys,) = space.store.join(chain([[np.empty(0, dtype=np.int64)]], blocks))
         source = np.arange(len(log)) if source is None else source.astype(np.int64)
-        source[np.concatenate([np.zeros(0, bool), *has_id])] = -1  # distinct ids all count
-        log, source = without_rows([joined[0]], ~joined[1]), source[joined[1]]
+        source[keys != NO_KEY] = -1  # distinct ids all count
+        log, source = only(replace(log, event_key=keys), is_earliest), source[is_earliest]
     elif names:
         ignored = log.schema.ignored | {"events": [*log.schema.ignored.get("events", ()), names[0]]}
-        log = replace(log, schema=log.schema.model_copy(update={"ignored": ignored}))
-    log = counted_once([log], source)
+        changes = {"ignored": ignored, "ignores_event_id": True}
+        log = replace(log, schema=log.schema.model_copy(update=changes))
+    log = counted_once(log, source)
     return replace(log, with_repeats=rows) if len(log) < len(rows) else log
 
 

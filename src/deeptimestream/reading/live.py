@@ -154,7 +154,8 @@ class RecordReader:
             record = {**record, **record["context"]}
             del record["context"]
         if user is not None:
-            record = {**record, schema.columns.get("user", "user_id"): user}
+            name = "user_id" if "user_id" in record else schema.columns.get("user", "user_id")
+            record = {**record, name: user}
         roles, unused = self._roles(tuple(record))
         ignored.update(unused)
         if roles.keep_if and not roles.keep_if.holds_for(record, roles.sheet, schema):
@@ -162,8 +163,6 @@ class RecordReader:
         columns, features = roles.columns, self._features(record, roles.features)
         if roles.click_if:
             label = int(roles.click_if.holds_for(record, roles.sheet, schema))
-            if "label" in map(key, roles.click_if.names):  # an export has to give it back as it was
-                features["label"] = cells.text(record[roles.sheet.find("label") or ""]) or ""
         else:
             label = self._label(
                 cells.text(record[columns["label"]]) if "label" in columns else None

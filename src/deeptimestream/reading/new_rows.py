@@ -25,8 +25,12 @@ def read_more(
     *,
     items: Source | None = None,
     users: Source | None = None,
+    anew: bool = False,
 ) -> EventLog:
-    """Newer events, of which there may be none. Their attributes must agree with a `known` log."""
+    """Newer events, of which there may be none.
+
+    Their attributes must agree with a `known` log, unless they are to train a model `anew`.
+    """
     tables = open_tables(source, users, items, known_keys(schema.columns.values()))
     sides = {
         owner: read_side_table(tables[owner], owner, schema, list(kinds))
@@ -36,6 +40,8 @@ def read_more(
     logs = [later_roles(sheet, schema) for sheet in tables["event"]]
     if not schema.labelled:
         logs = [_without_label(roles, schema) for roles in logs]
+    if anew:
+        known, logs = None, [_without_overruled(roles, schema) for roles in logs]
     with workspace(folder_for(source)) as space:
         staged = stage(space, logs, schema)
         log = _assemble(space, staged, sides, None if known is None else KnownLog(known, True))
@@ -65,6 +71,11 @@ def _assemble(
         number_entities(space, staged.events, owner, sides.get(owner)) for owner in ("user", "item")
     )
     return assemble(space, staged.events, users, items, staged.schema, known)
+
+
+def _without_overruled(roles: Roles, schema: Schema) -> Roles:
+    features = {f: column for f, column in roles.features.items() if f not in schema.overruled}
+    return replace(roles, features=features)
 
 
 def _without_label(roles: Roles, schema: Schema) -> Roles:

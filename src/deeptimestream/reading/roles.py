@@ -102,7 +102,8 @@ def later_roles(sheet: Sheet, schema: Schema, context_required: bool = True) -> 
             )
         if label is not None and label not in features.values():
             columns["label"] = label
-    return _with_event_id(Roles(sheet, columns, features, click_if, keep_if))
+    roles = Roles(sheet, columns, features, click_if, keep_if)
+    return roles if schema.ignores_event_id else _with_event_id(roles)
 
 
 def _with_event_id(roles: Roles) -> Roles:

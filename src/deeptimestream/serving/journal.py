@@ -44,6 +44,10 @@ _MIGRATIONS = (
         item = canonical(item), event_id = canonical(event_id);
     CREATE INDEX by_id ON events (event_id) WHERE event_id IS NOT NULL;
     CREATE INDEX by_key ON events (time, user, item);
+    -- Format 1 counted every copy of an event with no id. With an id each, they still all count.
+    UPDATE events SET event_id = 'copy-' || hex(randomblob(12)) WHERE event_id IS NULL
+    AND (time, user, item) IN (
+        SELECT time, user, item FROM events GROUP BY time, user, item HAVING count(*) > 1);
     DELETE FROM facts WHERE name = 'snapshot';""",
 )
 # Batches travel as JSON. `executemany` would queue for the interpreter's lock after every row.
@@ -143,8 +147,9 @@ class Journal:
             )
         self.set_fact("labelled", schema.labelled)
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]
-        if schema.click_if and "label" in map(key, Condition(schema.click_if, "").names):
-            names.append("label")
+        # An export's 0/1 must not pass for a column that --click-if compares.
+        compared = map(key, Condition(schema.click_if, "").names if schema.click_if else ())
+        self.set_fact("label column", "is_clicked" if "label" in compared else "label")
         self.set_fact("features", sorted({*names, *(self.get_fact("features") or ())}))
 
 
@@ -170,19 +175,17 @@ def _migrate(db: sqlite3.Connection, found: int) -> None:
 
 def _as_log(db: sqlite3.Connection) -> pa.Table:
     names = [name for name in _fact(db, "features") if name not in _LOG_COLUMNS]
-    is_spelled = "label" in _fact(db, "features")  # as --click-if reads it
-    layout = pa.schema(_LOG_COLUMNS | dict.fromkeys(names + ["label"] * is_spelled, pa.string()))
+    layout = pa.schema(_LOG_COLUMNS | dict.fromkeys(names, pa.string()))
     cursor, batches = db.execute(_AS_LOG), []
     while rows := cursor.fetchmany(_PAGE):
-        *columns, labels, features = zip(*rows, strict=True)
+        *columns, features = zip(*rows, strict=True)
         records = list(map(json.loads, features))
-        if is_spelled:
-            labels = tuple(r.get("label", str(n)) for r, n in zip(records, labels, strict=True))
-        columns.append(labels)
         columns += [tuple(record.get(name) for record in records) for name in names]
         batches.append(pa.record_batch(columns, schema=layout))
     table = pa.Table.from_batches(batches, layout)
-    return table if _fact(db, "labelled") else table.drop_columns("label")
+    if not _fact(db, "labelled"):
+        return table.drop_columns("label")
+    return table.rename_columns({"label": _fact(db, "label column") or "label"})
 
 
 def _connect(path: Path | str) -> closing[sqlite3.Connection]:

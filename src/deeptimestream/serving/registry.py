@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import UNKNOWN
 from deeptimestream.log.attributes import change_error, same_value
-from deeptimestream.log.schema import Kind
+from deeptimestream.log.schema import Kind, Schema
 from deeptimestream.model.model import Model
 from deeptimestream.reading import feature_table
 from deeptimestream.reading.live import Event, Features
@@ -34,7 +34,9 @@ def _typed(kind: Kind, cell: str) -> object:
 class _Attributes:
     """The attributes of the users or of the items: the log's, and those that events add."""
 
-    def __init__(self, owner: str, logged: pa.Table, kinds: Mapping[str, Kind]) -> None:
+    def __init__(self, owner: str, logged: pa.Table, schema: Schema) -> None:
+        kinds: Mapping[str, Kind] = getattr(schema, f"{owner}_attributes")
+        self._overruled = {name for name in kinds if f"{owner}:{name}" in schema.overruled}
         self._logged = {name: plain(logged[name]) for name in kinds}
         self._is_logged = {
             name: column.is_valid().to_numpy(zero_copy_only=False)
@@ -73,7 +75,11 @@ class _Attributes:
             kind, place = self._kinds[name], (self._owner, id_, name)
             given, known = _typed(kind, features[name]), pending.get(place)
             if 0 <= code < self._size and self._is_logged[name][code]:
-                known = given if is_past else self._logged[name][code].as_py()
+                known = (
+                    given
+                    if is_past or name in self._overruled
+                    else self._logged[name][code].as_py()
+                )
             elif name in self.observed.get(code, ()):
                 known = _typed(kind, self.observed[code][name][1])
             elif known is None and (may_add or code == UNKNOWN):
@@ -98,8 +104,8 @@ class Registry:
     def __init__(self, model: Model) -> None:
         self.entities = copy.deepcopy(model.feature_store.entities)
         log, kinds = model.log, model.schema.item_attributes
-        self._users = _Attributes("user", log.user_attributes, model.schema.user_attributes)
-        self._items = _Attributes("item", log.item_attributes, kinds)
+        self._users = _Attributes("user", log.user_attributes, model.schema)
+        self._items = _Attributes("item", log.item_attributes, model.schema)
         self._period, self._spec = log.period, model.spec
         self._first_seen = Growing(model.dataset.first_seen)  # the time of each item's first event
         # Register every id that has an embedding now, so that new items need no look-up.

@@ -1,5 +1,6 @@
 """A model that keeps up with events as they happen."""
 
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from deeptimestream.reading.live import EventBatch, Features, RecordReader, as_i
 from deeptimestream.scoring.scores import best_first, score_items
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.ledger import Entry, Ledger
+from deeptimestream.serving.logged import join_to_log
 from deeptimestream.serving.registry import Pending, Registry
 from deeptimestream.serving.request_entities import (
     FIRST_REQUEST_CODE,
@@ -63,6 +65,7 @@ class LiveScorer:
         self._adding, self._applied = threading.Lock(), 0
         self._journal = Journal(None if state is None else Path(state), model.schema)
         self._snapshots: Snapshots | None = None
+        self._owner = None if state is None else os.getpid()  # of the journal, once it has a file
         try:
             if state is not None:
                 self._resume(Path(state))
@@ -86,6 +89,10 @@ class LiveScorer:
             return self._newest
 
     @property
+    def _is_inherited(self) -> bool:
+        return self._owner not in (None, os.getpid())
+
+    @property
     def known_items(self) -> int:
         return len(self._registry.entities.items)
 
@@ -101,7 +108,13 @@ class LiveScorer:
 
     def commit(self, batches: Sequence[EventBatch]) -> list[Receipt | InputError]:
         """`add` for several callers, with one write to the disk. Each is refused on its own."""
+        if self._is_inherited:
+            raise InputError(
+                "This scorer's events belong to the process that it was forked from. Make the "
+                "LiveScorer after the fork, with a state folder for each process."
+            )
         with self._adding:
+            self._owner = os.getpid()
             related = self._journal.related_to([e for each in batches for e in each.events])
             ledger, pending = Ledger(related, self.model.schema.count_copies), Pending()
             outcomes, entries = list[Receipt | InputError](), list[Entry]()
@@ -174,6 +187,8 @@ class LiveScorer:
             self._segments.settle()
 
     def close(self) -> None:
+        if self._is_inherited:
+            return
         with self._adding:
             with self._segments.lock:
                 if self._snapshots is not None:
@@ -259,7 +274,9 @@ class LiveScorer:
             with self._segments.lock:
                 user, item, outdated = self._registry.register(part, time)
                 self._segments.outdate(outdated)
-                self._segments.apply(self._columns(user, item, part), counts[:2], counts[2:])
+                join_to_log(self.model.dataset, part, user, item, time, counts)
+                rows = self._columns(user, item, part)._replace(time=time)
+                self._segments.apply(rows, counts[:2], counts[2:])
                 on_time = abs(time - live.clock()) < _ON_TIME
                 self._newest = int(time.max(where=on_time, initial=self._newest))
                 self._applied += len(part)

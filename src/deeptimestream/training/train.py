@@ -68,10 +68,10 @@ def train(
         log = log if isinstance(log, EventLog) else read_events(log)
     else:
         log = with_attributes_of(base.log, base.read(log, anew=True))
-    if run.checkpoints and run.checkpoints.format == 1:  # it began with repeated rows counted
-        log = log.with_repeats or log
     if chosen.leak_check:
         refuse_leaks(log)
+    if run.checkpoints and run.checkpoints.format == 1:  # it began with repeated rows counted
+        log = log.with_repeats or log
     dataset = Dataset(log, chosen, None if base is None else base.vocabularies)
     with progress_bars(progress and run.group.is_main) as bars:
         seconds = time.perf_counter() - started

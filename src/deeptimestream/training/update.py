@@ -39,6 +39,7 @@ def update(
     items: Source = None,
     users: Source = None,
     learning_rate: float | None = None,
+    leak_check: bool = True,
     device: str = "cpu",
     progress: bool = True,
     run_folder: Folder | None = None,
@@ -56,7 +57,7 @@ def update(
     model = model if isinstance(model, Model) else load(model)
     settings, started = _update_settings(model, learning_rate), time.perf_counter()
     given = model.read(events, items=items, users=users)
-    if model.settings.leak_check:
+    if leak_check and model.settings.leak_check:
         refuse_leaks(given)
     merged = merge_logs(model.log, given)
     log, metrics = merged.log, dict(model.metrics)

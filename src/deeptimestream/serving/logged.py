@@ -1,0 +1,59 @@
+"""Live events with an `event_id`, set against those of the model's log as `merge_logs` would."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from deeptimestream.log.event_keys import NO_KEY, event_keys
+from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.serving.ledger import Entry
+from deeptimestream.storage.arrays import Array
+
+_NEVER_VOID = 1 << 62  # other copies, which no log can outnumber
+
+
+def join_to_log(
+    dataset: Dataset, entries: Sequence[Entry], user: Array, item: Array, time: Array, counts: Array
+) -> None:
+    """Correct `time` and `counts`, which are as `SegmentStore.apply` takes them, in place.
+
+    An event that the log has keeps the log's time, and can add only its click. Logged events with
+    other ids are no copies of it.
+    """
+    if (logged_keys := dataset.log.event_key) is None:
+        return
+    texts = zip(*((entry.event_id, entry.user, entry.item) for entry in entries), strict=True)
+    keys = event_keys(*(pa.array(column, pa.string()) for column in texts))
+    logged = logged_keys, dataset.order, dataset.item, dataset.time, dataset.label
+    _join(keys, *dataset.segment.events.groups.find(user), item, time, counts, *logged)
+
+
+@kernel
+def _join(
+    keys: Array,
+    low: Array,
+    high: Array,
+    item: Array,
+    time: Array,
+    counts: Array,
+    logged_keys: Array,
+    order: Array,
+    logged_item: Array,
+    logged_time: Array,
+    label: Array | None,
+) -> None:
+    clicks, impressions, other_clicks, other_impressions = counts
+    for row in np.flatnonzero(keys != NO_KEY):
+        for event in range(low[row], high[row]):
+            if logged_item[event] != item[row] or logged_keys[order[event]] == NO_KEY:
+                continue
+            clicked = 1 if label is None else label[event]
+            if logged_keys[order[event]] == keys[row]:
+                time[row], impressions[row] = logged_time[event], 0
+                clicks[row], other_clicks[row] = clicks[row] * (1 - clicked), _NEVER_VOID
+                break
+            if logged_time[event] == time[row]:
+                other_impressions[row] += 1
+                other_clicks[row] += clicked
