@@ -60,6 +60,10 @@ LEAKS = {
     ),
     "resent a second later": (resent(noise(), 1, 1), "resent"),
     "a tenth, minutes later": (resent(noise(), 60, 500, share=0.1), "resent"),
+    "clicks retried after a minute, with no other repeat": (
+        resent(noise(users=3_000, items=4_000), 60, 60).drop(columns="label"),
+        "resent",
+    ),
     "clicks resent": (resent(noise(), 1, 1).drop(columns="label"), "resent"),
     "clicks retried after 30 s": (resent(noise(), 30, 30).drop(columns="label"), "resent"),
 }

@@ -45,6 +45,7 @@ class _Repeats(NamedTuple):
     gap: Array  # infinite if there is none
     follows_click: Array
     span: int  # the log's length
+    tick: int  # of its clock
 
     def are_its_nature(self, marked: Array) -> bool:
         if marked.mean() < _MOST_RESENT:
@@ -75,7 +76,8 @@ def _repeats(log: EventLog, rows: Array) -> _Repeats:
     clicked = np.ones(len(rows), dtype=bool) if log.label is None else log.label[rows] == 1
     gap = np.diff(log.time[rows], prepend=0).astype(float)
     gap[changes(log.user[rows], log.item[rows]) | (gap == 0)] = np.inf  # no row sees its own time
-    return _Repeats(clicked, gap, np.roll(clicked, 1), log.period.end - log.period.start)
+    span, tick = log.period.end - log.period.start, int(np.gcd.reduce(np.diff(log.time[rows])))
+    return _Repeats(clicked, gap, np.roll(clicked, 1), span, tick)
 
 
 def _second_rows(repeats: _Repeats) -> Iterator[str]:
@@ -107,7 +109,7 @@ def _second_rows(repeats: _Repeats) -> Iterator[str]:
 
 def _resent_impressions(repeats: _Repeats) -> Iterator[str]:
     """Messages if quick repeats copy the earlier row's label, and slower ones do not."""
-    clicked, gap, follows_click, _ = repeats
+    clicked, gap, follows_click, *_ = repeats
     for window in _WINDOWS:
         quick, slow = gap <= window, np.isfinite(gap) & (gap > window)
         copied, uncopied = clicked[quick & follows_click], clicked[slow & follows_click]
@@ -134,7 +136,8 @@ def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
                 for window, most in _HUMAN_REPEATS.items()]  # fmt: skip
     if len(seconds := (gap[gap <= HOUR] / SECOND).round().astype(int)):
         delay = int(np.bincount(seconds).argmax())
-        if delay and (seconds == delay).mean() > _DOMINANT_DELAY and (seconds % delay).any():
+        is_retry = repeats.tick < delay * SECOND < _LONGEST_BURST * repeats.span
+        if is_retry and (seconds == delay).mean() > _DOMINANT_DELAY:
             same = np.round(gap / SECOND) == delay
             when = f"exactly {format_duration(delay * SECOND)} later"
             suspects.append((same, _MIN_RESENT_AT_ONE_DELAY, when))
