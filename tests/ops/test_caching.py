@@ -52,7 +52,7 @@ def edit(file, old, new):
 
 def test_a_kernel_is_compiled_again_just_when_something_that_it_imports_changes(package):
     assert run(package, CALL) == "2000000 0"
-    edit(package / "model.py", "import", "import ")
+    edit(package / "model/model.py", "import", "import ")
     assert run(package, CALL) == "2000000 1"
     edit(package / "helper.py", "x * SECOND", "-x * SECOND")
     assert run(package, CALL) == "-2000000 0"
