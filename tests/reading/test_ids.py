@@ -134,7 +134,7 @@ def test_long_ids_are_refused(write):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_batch_of_huge_cells_is_short(name, write, monkeypatch):
     for module in ("records", "parquet"):
-        monkeypatch.setattr(f"deeptimestream.reading.{module}.BATCH_BYTES", 10_000)
+        monkeypatch.setattr(f"deeptimestream.reading.formats.{module}.BATCH_BYTES", 10_000)
     rows = [{"user": str(n) * 6_000} for n in range(10)]
     path = write("\n".join(map(json.dumps, rows)), name)
     if name.endswith(".parquet"):
