@@ -1,11 +1,11 @@
 """Everything that decides which model comes out of a log. How it is run is decided elsewhere."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from deeptimestream.errors import InputError
+from deeptimestream.units import seconds_in
 
 # Each base's class in `nn/bases`. They are listed here, so that `--help` need not load PyTorch.
 BASE_CLASSES = {
@@ -23,14 +23,6 @@ else:
 Dynamics = Literal["jump", "neural", "simple", "fixed-step", "none"]
 Fusion = Literal["add", "concat"]
 NO_STREAM = "none"  # the dynamics of a base alone
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def _seconds(value: object) -> object:
-    if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+)\s*([smhd])", value.strip())):
-        return float(match[1]) * _SECONDS[match[2]]
-    return value
 
 
 class Settings(BaseModel):
@@ -52,8 +44,11 @@ class Settings(BaseModel):
     max_history: int = Field(
         100, ge=1, le=10_000, description="Most recent clicks in a user's history."
     )
+    history: Literal["clicks", "shown"] = Field(
+        "clicks", description="shown also puts what a user was shown and skipped in the history."
+    )
     item_stream: bool = Field(True, description="Give jump dynamics each item's recent traffic.")
-    feedback_delay: Annotated[float, BeforeValidator(_seconds)] = Field(
+    feedback_delay: Annotated[float, BeforeValidator(seconds_in)] = Field(
         0.0, ge=0, le=1e9, description="How long a click takes to be known: seconds, or 5m, 2h, 1d."
     )
 

@@ -13,8 +13,12 @@ from deeptimestream.errors import InputError, StaleCountsWarning
 from deeptimestream.terminal import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
-NewItems = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new items.")]
-NewUsers = Annotated[Path | None, typer.Option(metavar="FILE", help="Attributes of new users.")]
+NewItems = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="New or changed item attributes.")
+]
+NewUsers = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="New or changed user attributes.")
+]
 LeakCheck = Annotated[bool, typer.Option(help="Stop if the events reveal their own labels.")]
 NewerEvents = Annotated[
     list[Path] | None,
@@ -67,11 +71,11 @@ def predict(
     with scratch(out):
         model = load(folder, device)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            scores = model.predict(candidates, events or None)
-        write_table(with_scores(rows_as_given(candidates, model.schema), scores), out)
+            scores = model.predict_all(candidates, events or None)
+        write_table(table := with_scores(rows_as_given(candidates, model.schema), scores), out)
     if as_json:
-        show_json({"rows": len(scores), "out": str(out)})
-    note(f"Wrote {len(scores):,} scores to {out}.")
+        show_json({"rows": len(table), "out": str(out)})
+    note(f"Wrote {len(table):,} scores to {out}.")
     for warning in caught:
         if warning.category is StaleCountsWarning:
             note(str(warning.message))
@@ -89,6 +93,10 @@ def rank(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A context value of the request; may be repeated."),
     ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The objective to rank by; by default, the main one."),
+    ] = None,
     events: NewerEvents = None,
     device: Device = "cpu",
     as_json: JsonFlag = False,
@@ -96,7 +104,7 @@ def rank(
     """Rank the whole catalogue for one user at one time."""
     from deeptimestream.model.model import load
     from deeptimestream.reading.description import find_strays
-    from deeptimestream.reading.live import as_id
+    from deeptimestream.reading.live import as_user
     from deeptimestream.units import format_time
 
     if any("=" not in entry for entry in context or ()):
@@ -109,9 +117,10 @@ def rank(
             f"Ranking at {format_time(model.newest_event)}: {strays.late:,} later events are "
             "too few and too far ahead to trust. Pass --at to rank after them."
         )
-    if model.feature_store.entities.users.code_of(as_id(user, "--user")) < 0:
+    if model.feature_store.entities.users.code_of(as_user(user, "--user")) < 0:
         note(f"User {user!r} is not in the log, so this is the ranking for an unknown user.")
-    ranking = model.rank(user, at, top, dict(entry.split("=", 1) for entry in context or ()))
+    values = dict(entry.split("=", 1) for entry in context or ())
+    ranking = model.rank(user, at, top, values, target)
     items, scores = [item for item, _ in ranking], [score for _, score in ranking]
     if as_json:
         show_json({"items": items, "scores": scores})

@@ -67,7 +67,7 @@ def train(
         base = None if init_from is None else load(init_from)
         tables = {name: read.options.get(name) for name in ("items", "users")}
         if base and read.options.keys() <= {*tables, "memory_limit"}:  # read as its own log was
-            log = base.read(read.events, **tables, anew=True)
+            log = base.read(read.events, **tables)
         else:
             log = read(folder=context.scratch)
         reading_seconds = time.perf_counter() - started

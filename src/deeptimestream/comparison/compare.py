@@ -21,8 +21,8 @@ from deeptimestream.comparison.results import (
 )
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.baselines import baselines
+from deeptimestream.evaluation.held_out import measure
 from deeptimestream.evaluation.leaks import refuse_leaks
-from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import model_name
 from deeptimestream.log.event_log import EventLog
@@ -145,9 +145,7 @@ def _run(
     outcome = Outcome(record=model.record, interests=trace_interests(model.network, dataset))
     if frozen is not None:
         outcome.live, outcome.frozen = (
-            summarise(
-                rows.user, label, score_rows(model.network, dataset.feature_store(model.spec), rows)
-            )
-            for rows, label in frozen
+            measure(each, score_rows(model.network, dataset.feature_store(model.spec), each.rows))
+            for each in frozen
         )
     return SeedRun(outcome, model.test_predictions["score"].to_numpy())

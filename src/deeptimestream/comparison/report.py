@@ -30,7 +30,7 @@ def comparison_report(
     ]
 
     index = sample_rows(len(test.label), page.ROWS_DRAWN)
-    some = Samples(test.rows.take(index), test.label[index])
+    some = test.take(index)
     scores = {
         name: [run.scores[index] for run in seeds] for name, seeds in by_base[best.base].items()
     }

@@ -7,13 +7,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from deeptimestream.evaluation.baselines import Baseline
+from deeptimestream.evaluation.held_out import measure, merit
 from deeptimestream.evaluation.metrics import (
     deciding_metric,
     paired_bootstrap,
     rela_impr,
-    summarise,
 )
-from deeptimestream.evaluation.record import Metrics, TrainingRecord
+from deeptimestream.evaluation.record import FIGURES, Metrics, TrainingRecord
 from deeptimestream.evaluation.slices import mean
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import (
@@ -29,7 +29,6 @@ from deeptimestream.sampling.candidates import Samples
 from deeptimestream.settings import NO_STREAM
 from deeptimestream.storage.arrays import Array
 
-FIGURES = (*METRIC_NAMES, "calibration")  # the other metrics are counts, alike for every seed
 KEY = (
     "Test figures are means over the seeds, and ± is GAUC's standard deviation among them. "
     "RelaImpr is the paper's: GAUC over the GAUC of the same base alone, minus 1, with no 0.5 "
@@ -126,16 +125,18 @@ def measure_models(runs: SeedRuns, test: Samples) -> list[Result]:
             timed, alone = (
                 [run.scores for run in runs[base, each]] for each in (dynamics, NO_STREAM)
             )
-            interval = paired_bootstrap(test.rows.user, test.label, timed, alone)
+            interval = paired_bootstrap(
+                test.rows.user, test.label, timed, alone, weight=test.weight
+            )
             result.interval = None if interval is None else interval._asdict()
     return list(results.values())
 
 
 def _average(base: str, dynamics: str, seeds: Sequence[SeedRun]) -> Result:
     def means(each: list[Metrics]) -> Metrics:
-        return each[0] | {
-            key: mean([one[key] for one in each]) for key in each[0] if key in FIGURES
-        }
+        """Counts are alike for every seed."""
+        figures = [key for key in each[0] if key.rpartition("/")[2] in FIGURES]
+        return each[0] | {key: mean([one[key] for one in each]) for key in figures}
 
     metrics = [run.outcome.record.metrics for run in seeds]
     live = [run.outcome.live for run in seeds if run.outcome.live]
@@ -156,14 +157,14 @@ def _average(base: str, dynamics: str, seeds: Sequence[SeedRun]) -> Result:
 def measure_baseline(
     baseline: Baseline, valid: Samples, test: Samples, frozen_test: FrozenTest | None
 ) -> Figures:
-    def measure(samples: Samples) -> Metrics:
-        metrics = summarise(samples.rows.user, samples.label, baseline.score(samples.rows))
+    def figures_on(samples: Samples) -> Metrics:
+        metrics = measure(samples, baseline.score(samples.rows))
         undefined = () if baseline.is_probability else ("log_loss", "calibration")
         return metrics | dict.fromkeys(undefined)
 
-    figures = Figures(name=baseline.name, valid=measure(valid), test=measure(test))
+    figures = Figures(name=baseline.name, valid=figures_on(valid), test=figures_on(test))
     if frozen_test is not None:
-        figures.live, figures.frozen = map(measure, frozen_test)
+        figures.live, figures.frozen = map(figures_on, frozen_test)
     return figures
 
 
@@ -173,13 +174,16 @@ def recommend(
     """The best model by the validation metric of early stopping. Test figures play no part."""
     metric, sign = deciding_metric(labelled)
 
-    def merit(each: Figures) -> float:
+    def main_merit(each: Figures) -> float:
         return -np.inf if each.valid[metric] is None else sign * each.valid[metric]
+
+    def overall(each: Figures) -> float:
+        return merit(each.valid, labelled)
 
     def shown(each: Figures) -> str:
         return number(each.valid[metric])
 
-    best, baseline = max(results, key=merit), max(baselines, key=merit)
+    best, baseline = max(results, key=overall), max(baselines, key=main_merit)
     text = (
         f"Use --base {best.base} --dynamics {best.dynamics}. It has the best validation "
         f"{METRIC_NAMES[metric]}, {shown(best)}"
@@ -190,11 +194,11 @@ def recommend(
         )
         text += f", against {shown(alone)} for {alone.name}."
     elif timed := [each for each in results if each.dynamics != NO_STREAM]:
-        next_best = max(timed, key=merit)
+        next_best = max(timed, key=overall)
         text += f". Time did not help: {next_best.name} reached {shown(next_best)}."
     else:
         text += "."
-    if merit(baseline) >= merit(best):
+    if main_merit(baseline) >= main_merit(best):
         text += f" But no model beat “{baseline.name}” ({shown(baseline)}), which ignores the user."
     else:
         text += f" Ignoring the user, “{baseline.name}” reached {shown(baseline)}."

@@ -50,10 +50,12 @@ def overall_popularity(dataset: Dataset) -> Baseline:
 
 def recent_popularity(dataset: Dataset) -> Baseline:
     """The item's clicks, decaying at the time scale that ranks the validation rows best."""
-    rows, label = _subsample(dataset, VALID)
+    rows, label, weight, *_ = _subsample(dataset, VALID)
     modes = recent_modes(dataset)
     by_scale = _clicks(dataset, rows, modes).T
-    merits = [(gauc(rows.user, label, score) or 0, auc(label, score) or 0) for score in by_scale]
+    merits = [
+        (gauc(rows.user, label, s, weight) or 0, auc(label, s, weight) or 0) for s in by_scale
+    ]
     return popularity(dataset, modes[merits.index(max(merits))])
 
 
@@ -70,13 +72,10 @@ def popularity(dataset: Dataset, mode: int) -> Baseline:
 
 def item_counts_model(dataset: Dataset) -> Baseline:
     """A small network on what `jump` knows of the item's traffic: its counts and its age."""
-    train, valid = (
-        (_features(dataset, rows), torch.from_numpy(label).float())
-        for rows, label in (_subsample(dataset, TRAIN), _subsample(dataset, VALID))
-    )
+    train, valid = (_tensors(dataset, _subsample(dataset, part)) for part in (TRAIN, VALID))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = _fit(*train, *valid).requires_grad_(False)
+        network = _fit(train, valid).requires_grad_(False)
 
     def score(rows: Candidates) -> Array:
         logits = [network(_features(dataset, chunk)) for chunk in _chunks(rows)]
@@ -85,7 +84,14 @@ def item_counts_model(dataset: Dataset) -> Baseline:
     return Baseline("item counts, learned", score, True)
 
 
-def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) -> nn.Module:
+def _tensors(dataset: Dataset, samples: Samples) -> list[Tensor]:
+    weight = np.ones(len(samples.label)) if samples.weight is None else samples.weight
+    columns = samples.label, weight / (weight.mean() or 1)
+    return [_features(dataset, samples.rows), *(torch.tensor(each).float() for each in columns)]
+
+
+def _fit(train: list[Tensor], valid: list[Tensor]) -> nn.Module:
+    features, label, weight = train
     network = nn.Sequential(
         nn.Linear(features.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1), nn.Flatten(0)
     )
@@ -95,9 +101,11 @@ def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) ->
     for epoch in range(EPOCHS):
         for batch in torch.randperm(len(label)).split(batch_size):
             optimiser.zero_grad()
-            binary_cross_entropy_with_logits(network(features[batch]), label[batch]).backward()
+            binary_cross_entropy_with_logits(
+                network(features[batch]), label[batch], weight[batch]
+            ).backward()
             optimiser.step()
-        loss = binary_cross_entropy_with_logits(network(valid), valid_label).item()
+        loss = binary_cross_entropy_with_logits(network(valid[0]), valid[1], valid[2]).item()
         if loss < best_loss:
             best, best_loss, best_epoch = copy.deepcopy(network), loss, epoch
         elif epoch - best_epoch >= PATIENCE:
@@ -106,7 +114,7 @@ def _fit(features: Tensor, label: Tensor, valid: Tensor, valid_label: Tensor) ->
 
 
 def _subsample(dataset: Dataset, part: int) -> Samples:
-    events = dataset.events(part)
+    events = dataset.of_objective(dataset.events(part))
     return dataset.samples(events[sample_rows(len(events), MAX_EVENTS)], part)
 
 
@@ -129,9 +137,11 @@ def _features(dataset: Dataset, rows: Candidates) -> Tensor:
 
 
 def _item_counters(dataset: Dataset) -> tuple[FeatureStore, list[CounterSpec]]:
-    """A default model's store and item counters: of clicks, then of any impressions."""
+    """A default model's store and item counters: of the main objective first."""
     settings = Settings.of(feedback_delay=dataset.settings.feedback_delay)
-    spec = feature_spec(settings, dataset.vocabularies, dataset.label is not None)
+    spec = feature_spec(
+        settings, dataset.vocabularies, dataset.label is not None, marks=dataset.mark_spec
+    )
     return dataset.feature_store(spec), [each for each in spec.counters if each.keys == ("item",)]
 
 
@@ -142,7 +152,7 @@ def _time_scales(dataset: Dataset) -> tuple[float, ...]:
 def _readings(dataset: Dataset, rows: Candidates) -> Iterator[tuple[CounterSpec, Reading]]:
     (store, counters), now = _item_counters(dataset), _now(rows)
     for counter in counters:
-        before = store.visible_before(counter.events, rows.time, now)
+        before = store.visible_before(counter.is_delayed, rows.time, now)
         yield counter, store.read(counter, [rows.item], before, now)
 
 

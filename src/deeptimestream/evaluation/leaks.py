@@ -9,6 +9,7 @@ import pyarrow as pa
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import auc
 from deeptimestream.log.event_log import EventLog
+from deeptimestream.log.repeats import typed
 from deeptimestream.storage.arrays import Array, changes, stable_order
 from deeptimestream.storage.arrow import plain
 from deeptimestream.storage.disk import store_for
@@ -62,20 +63,24 @@ def find_leak(log: EventLog) -> str | None:
     """A message with the cause and the fix if the log leaks its labels, or else None."""
     every = max(len(log) // _SAMPLE_EVENTS, 1)
     rows = store_for(len(log)).where(lambda user: user % every == 0, log.user)[: 2 * _SAMPLE_EVENTS]
-    if len(rows) < _MIN_ROWS:
-        return None
-    repeats = _repeats(log, rows)
-    if log.label is None:
-        return next(_resent_clicks(repeats), None)
-    causes = _second_rows(repeats), _resent_impressions(repeats), _revealing_context(log, rows)
+    schema, labels, causes = log.schema, log.labels, []
+    rows = rows[labels.is_impression[rows] if schema.labelled else labels.bits[rows] != 0]
+    if len(known := rows[log.user[rows] != log.anonymous]) >= _MIN_ROWS:
+        repeats = _repeats(log, known)
+        causes.append(_resent_impressions(repeats) if schema.labelled else _resent_clicks(repeats))
+        if schema.labelled and "event" not in schema.columns:
+            causes.insert(0, _second_rows(repeats))
+    if schema.labelled:
+        causes += [_revealing_context(log, rows, n) for n in range(len(schema.objectives))]
     return next((cause for found in causes for cause in found), None)
 
 
 def _repeats(log: EventLog, rows: Array) -> _Repeats:
-    rows = rows[stable_order(log.user[rows], log.item[rows], log.time[rows])]
-    clicked = np.ones(len(rows), dtype=bool) if log.label is None else log.label[rows] == 1
+    item = typed(log.item[rows], None if (types := log.mark("type")) is None else types[rows])
+    order = stable_order(log.user[rows], item, log.time[rows])
+    rows, item, clicked = rows[order], item[order], log.labels.bits[rows[order]] & 1 == 1
     gap = np.diff(log.time[rows], prepend=0).astype(float)
-    gap[changes(log.user[rows], log.item[rows]) | (gap == 0)] = np.inf  # no row sees its own time
+    gap[changes(log.user[rows], item) | (gap == 0)] = np.inf  # no row sees its own time
     span, tick = log.period.end - log.period.start, int(np.gcd.reduce(np.diff(log.time[rows])))
     return _Repeats(clicked, gap, np.roll(clicked, 1), span, tick)
 
@@ -101,9 +106,9 @@ def _second_rows(repeats: _Repeats) -> Iterator[str]:
                 f"Clicks seem to be logged as second rows: {of_clicks:.0%} of them, but only "
                 f"{of_others:.0%} of the non-clicks, follow an impression of the same user and "
                 f"item within {format_duration(window)}. That impression would give the click "
-                "away. Join each click to its impression: put the label on the impression's row, "
-                "or give both rows one `event_id`. Or keep the clicks alone, with --keep-if and "
-                "--no-label."
+                "away. Join each click to its impression: name the rows' types with "
+                "--event-col, --impression and --target, or give both rows one `event_id`. Or keep "
+                "the clicks alone, with --keep-if and --no-label."
             )
 
 
@@ -154,10 +159,9 @@ def _resent_clicks(repeats: _Repeats) -> Iterator[str]:
             )
 
 
-def _revealing_context(log: EventLog, rows: Array) -> Iterator[str]:
-    assert log.label is not None
+def _revealing_context(log: EventLog, rows: Array, objective: int) -> Iterator[str]:
     rows = rows[:: max(len(rows) // _CONTEXT_SAMPLE_ROWS, 1)]
-    label = log.label[rows]
+    label = log.labels.bits[rows] >> objective & 1
     if min(label.sum(), len(label) - label.sum()) < _MIN_ROWS:
         return
     for name, kind in log.schema.context.items():
@@ -170,7 +174,7 @@ def _revealing_context(log: EventLog, rows: Array) -> Iterator[str]:
         if (score := auc(label[1::2], rate[values[1::2]]) or 0) > _REVEALING_AUC:
             yield (
                 f"--context {name} gives the label away: on its own it has an AUC of {score:.3f}. "
-                "Context must be known before the click. Leave it out."
+                "Context must be known before the click. Leave it out, or make it an --outcome."
             )
 
 

@@ -1,7 +1,7 @@
 """Measures of a click model, exact with tied scores. Every array holds one value for each row."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,7 @@ from deeptimestream.storage.disk import on_disk
 
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int64]
+Weights = NDArray[Any] | None  # how many rows each stands for
 
 EPSILON = float(np.finfo(np.float32).eps)  # a float32 sigmoid rounds to exactly 0 or 1
 
@@ -27,52 +28,57 @@ class Interval(NamedTuple):
     high: float
 
 
-def auc(label: ArrayLike, score: ArrayLike) -> float | None:
+def auc(label: ArrayLike, score: ArrayLike, weight: Weights = None) -> float | None:
     """The chance that a positive outscores a negative, a tie counting half. None with one class."""
     clicked, score = _checked(label, score)
-    positive, negative = score[clicked], score[~clicked]
-    positive.sort()
-    negative.sort()
-    if not (len(positive) and len(negative)):
-        return None
-    below = np.searchsorted(negative, positive, "left").sum()
-    not_above = np.searchsorted(negative, positive, "right").sum()
-    return float((below + not_above) / (2 * len(positive) * len(negative)))
+    positive, negative = (_Sorted.of(score, rows, weight) for rows in (clicked, ~clicked))
+    pairs = positive.total * negative.total
+    return float(positive.weighted(negative.below(positive.keys)).sum() / pairs) if pairs else None
 
 
-def gauc(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> float | None:
+def gauc(
+    user: ArrayLike, label: ArrayLike, score: ArrayLike, weight: Weights = None
+) -> float | None:
     """Each user's AUC, weighted by their impressions. Users with one class are left out."""
-    return _weighted(*_auc_by_user(user, label, score))
+    return _weighted(*_auc_by_user(user, label, score, weight))
 
 
-def _weighted(aucs: Floats, rows: Counts) -> float | None:
+def _weighted(aucs: Floats, rows: Floats) -> float | None:
     return float(np.average(aucs, weights=rows)) if len(rows) else None
 
 
-def log_loss(label: ArrayLike, score: ArrayLike) -> float | None:
+def _sum(values: NDArray[Any], weight: Weights, rows: slice = slice(None)) -> float:
+    return float((values if weight is None else values * weight[rows]).sum(dtype=np.float64))
+
+
+def log_loss(label: ArrayLike, score: ArrayLike, weight: Weights = None) -> float | None:
     """Mean cross-entropy of probabilities, in nats. A certain mistake costs about 16."""
     clicked, score = _checked(label, score)
-    total = sum(
-        np.log(np.where(clicked[b], score[b], 1 - score[b]).clip(EPSILON, 1 - EPSILON)).sum()
-        for b in on_disk().blocks(len(score))
-    )
-    return float(-total / len(score)) if len(score) else None
+    total, rows = 0.0, len(score) if weight is None else _sum(weight, None)
+    for b in on_disk().blocks(len(score)):
+        likelihood = np.where(clicked[b], score[b], 1 - score[b]).clip(EPSILON, 1 - EPSILON)
+        total -= _sum(np.log(likelihood), weight, b)
+    return total / rows if rows else None
 
 
-def calibration(label: ArrayLike, score: ArrayLike) -> float | None:
+def calibration(label: ArrayLike, score: ArrayLike, weight: Weights = None) -> float | None:
     """Predicted clicks over actual clicks: above 1, the model overpredicts."""
     clicked, score = _checked(label, score)
-    return float(score.sum() / clicked.sum()) if clicked.any() else None
+    return _sum(score, weight) / clicks if (clicks := _sum(clicked, weight)) else None
 
 
-def calibration_curve(label: ArrayLike, score: ArrayLike, bins: int = 10) -> CalibrationCurve:
+def calibration_curve(
+    label: ArrayLike, score: ArrayLike, bins: int = 10, weight: Weights = None
+) -> CalibrationCurve:
     """Click rate against mean score, in bins of equal size. Tied scores share a bin."""
     clicked, score = _checked(label, score)
+    if weight is not None:
+        clicked, score, weight = clicked[weight > 0], score[weight > 0], weight[weight > 0]
     edges = np.quantile(score, np.arange(1, bins) / bins) if len(score) else np.empty(0)
     _, index, rows = np.unique(edges.searchsorted(score), return_inverse=True, return_counts=True)
-    return CalibrationCurve(
-        np.bincount(index, score) / rows, np.bincount(index, clicked) / rows, rows
-    )
+    weight = np.ones(len(score)) if weight is None else weight
+    means = (np.bincount(index, x * weight) / np.bincount(index, weight) for x in (score, clicked))
+    return CalibrationCurve(next(means), next(means), rows)
 
 
 def rela_impr(measured: float | None, base: float | None) -> float | None:
@@ -81,19 +87,19 @@ def rela_impr(measured: float | None, base: float | None) -> float | None:
 
 
 def summarise(
-    user: ArrayLike, label: ArrayLike, score: ArrayLike, all_clicks: int = 0
+    user: ArrayLike, label: ArrayLike, score: ArrayLike, all_clicks: int = 0, weight: Weights = None
 ) -> dict[str, float | None]:
     """Every headline metric and the counts behind it, ready for JSON. An undefined one is None.
 
     `all_clicks` is how many the period has, if some of them are not among the rows.
     """
-    aucs, rows = _auc_by_user(user, label, score)
+    aucs, rows = _auc_by_user(user, label, score, weight)
     size, clicks = len(np.asarray(label)), int(np.count_nonzero(label))
     return {
         "gauc": _weighted(aucs, rows),
-        "auc": auc(label, score),
-        "log_loss": log_loss(label, score),
-        "calibration": calibration(label, score),
+        "auc": auc(label, score, weight),
+        "log_loss": log_loss(label, score, weight),
+        "calibration": calibration(label, score, weight),
         "rows": size,
         "clicks": clicks,
         "gauc_users": len(rows),
@@ -117,13 +123,17 @@ def paired_bootstrap(
     scores_b: Sequence[ArrayLike],
     seed: int = 0,
     resamples: int = 1000,
+    weight: Weights = None,
 ) -> Interval | None:
     """GAUC of `a` minus GAUC of `b`, with a 95% interval from resampling users.
 
     Each side holds a score array for each training seed, and a user's AUC is its mean over them.
     The interval is thus about the choice of users, and not about the choice of seeds.
     """
-    a, b = ([_auc_by_user(user, label, score) for score in side] for side in (scores_a, scores_b))
+    a, b = (
+        [_auc_by_user(user, label, score, weight) for score in side]
+        for side in (scores_a, scores_b)
+    )
     rows = a[0][1]
     if not len(rows):
         return None
@@ -135,35 +145,71 @@ def paired_bootstrap(
     return Interval(float(np.average(gain, weights=rows)), float(low), float(high))
 
 
-def _auc_by_user(user: ArrayLike, label: ArrayLike, score: ArrayLike) -> tuple[Floats, Counts]:
-    """The AUC and the number of rows of each user who has both classes, in order of user."""
+class _Sorted(NamedTuple):
+    """Some rows' keys in order, with their weights."""
+
+    keys: NDArray[Any]
+    weight: Weights
+
+    @classmethod
+    def of(cls, keys: NDArray[Any], rows: NDArray[np.bool_], weight: Weights) -> "_Sorted":
+        keys = keys[rows]
+        if weight is None:
+            keys.sort()
+            return cls(keys, None)
+        return cls(keys[order := keys.argsort()], weight[rows][order].astype(np.float64))
+
+    @property
+    def total(self) -> float:
+        return len(self.keys) if self.weight is None else self.weight.sum()
+
+    def weighted(self, values: Floats) -> Floats:
+        return values if self.weight is None else values * self.weight
+
+    def below(self, keys: NDArray[Any]) -> Floats:
+        """The weight below each of `keys`, and half of that which ties with it."""
+        low, high = self.keys.searchsorted(keys, "left"), self.keys.searchsorted(keys, "right")
+        if self.weight is None:
+            return (low + high) / 2
+        running = np.append(0, self.weight.cumsum())
+        return (running[low] + running[high]) / 2
+
+
+def _auc_by_user(
+    user: ArrayLike, label: ArrayLike, score: ArrayLike, weight: Weights = None
+) -> tuple[Floats, Floats]:
+    """The AUC and the rows of each user who has both classes, in order of user."""
     user, (clicked, score) = np.asarray(user), _checked(label, score)
     if (user[1:] < user[:-1]).any():
         order = user.argsort()
         user, clicked, score = user[order], clicked[order], score[order]
-    blocks = on_disk().blocks_of_groups(user)
-    aucs, rows = in_memory.join(_auc_in_block(user[b], clicked[b], score[b]) for b in blocks)
+        weight = None if weight is None else weight[order]
+    aucs, rows = in_memory.join(
+        _auc_in_block(user[b], clicked[b], score[b], None if weight is None else weight[b])
+        for b in on_disk().blocks_of_groups(user)
+    )
     return aucs, rows
 
 
-def _auc_in_block(user: Counts, clicked: NDArray[np.bool_], score: Floats) -> tuple[Floats, Counts]:
-    _, user, rows = np.unique(user, return_inverse=True, return_counts=True)
+def _auc_in_block(
+    user: Counts, clicked: NDArray[np.bool_], score: Floats, weight: Weights
+) -> tuple[Floats, Floats]:
+    users, user = np.unique(user, return_inverse=True)
     levels, level = np.unique(score, return_inverse=True)
 
     # One integer orders rows by user, then score, so one sort ranks every user's rows at once.
-    key = user * len(levels) + level
-    positive, negative = np.sort(key[clicked]), np.sort(key[~clicked])
-    positives = np.bincount(user[clicked], minlength=len(rows))
-    negatives = rows - positives
-    owner = np.repeat(np.arange(len(rows)), positives)
-    beaten = (
-        negative.searchsorted(positive, "left") + negative.searchsorted(positive, "right")
-    ) / 2
-    beaten -= (negatives.cumsum() - negatives)[owner]  # the negatives of earlier users
+    key, width = user * len(levels) + level, max(len(levels), 1)
+    positive, negative = (_Sorted.of(key, rows, weight) for rows in (clicked, ~clicked))
+    positives, negatives = (
+        np.bincount(each.keys // width, each.weight, len(users)) for each in (positive, negative)
+    )
+    owner = positive.keys // width
+    earlier = negatives.cumsum() - negatives  # the negatives of earlier users
+    beaten = positive.weighted(negative.below(positive.keys) - earlier[owner])
 
-    wins, pairs = np.bincount(owner, beaten, minlength=len(rows)), positives * negatives
+    wins, pairs = np.bincount(owner, beaten, minlength=len(users)), positives * negatives
     both = pairs > 0
-    return wins[both] / pairs[both], rows[both]
+    return wins[both] / pairs[both], (positives + negatives)[both].astype(np.float64)
 
 
 def _checked(label: ArrayLike, score: ArrayLike) -> tuple[NDArray[np.bool_], Floats]:

@@ -6,8 +6,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 Metrics = dict[str, Any]
+NEW_ITEMS, WITH_POSITION = "new_items", "with_position"  # sections of the metrics
 CURVES = "curves.csv"
 VALID_FIGURES = ("gauc", "auc", "log_loss")
+FIGURES = (*VALID_FIGURES, "calibration")  # the other metrics are counts
 
 
 class Epoch(BaseModel):
@@ -41,3 +43,17 @@ class TrainingRecord(BaseModel):
     best_epoch: int
     curve: list[Epoch]
     metrics: dict[str, Metrics]
+
+
+def under(section: str, metrics: Metrics) -> Metrics:
+    """Metrics stay flat, as experiment trackers want them: "buy/auc", "new_items/auc"."""
+    return {f"{section}/{name}": value for name, value in metrics.items()}
+
+
+def sections(metrics: Metrics) -> dict[str, Metrics]:
+    """The reverse of `under`. The main figures are the section ""."""
+    found: dict[str, Metrics] = {}
+    for name, value in metrics.items():
+        section, _, figure = name.rpartition("/")
+        found.setdefault(section, {})[figure] = value
+    return found

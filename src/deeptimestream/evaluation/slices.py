@@ -51,14 +51,20 @@ def slices(dataset: Dataset, samples: Samples, new_after: int | None = None) -> 
     gap, has_history = np.full(len(low), NEVER), high > low
     gap[has_history] = rows.time[has_history] - clicks.time[high[has_history] - 1]
 
-    item = rows.item
-    if dataset.label is None:  # a negative goes with the click that it was drawn for
-        item = item[np.maximum.accumulate(np.arange(len(item)) * (samples.label == 1))]
+    item = clicked_items(dataset, samples)
     if new_after is None:
         is_new = dataset.entities.bags["item_id"].take(item).rows == 0
     else:
         is_new = dataset.first_seen[item] > new_after
     return Slices(_group(high - low, LENGTHS), _group(gap, GAPS), _group(is_new, ITEMS))
+
+
+def clicked_items(dataset: Dataset, samples: Samples) -> Array:
+    """Each row's item. A sampled negative goes with the click that it was drawn for."""
+    item = samples.rows.item
+    if dataset.label is not None:
+        return item
+    return item[np.maximum.accumulate(np.arange(len(item)) * (samples.label == 1))]
 
 
 def _group(values: Array, lowest: dict[str, int]) -> RowGroups:
@@ -72,8 +78,11 @@ def accuracy(
 ) -> float | None:
     """GAUC or AUC over `rows`, averaged over the scores of each seed."""
     user, label = samples.rows.user[rows], samples.label[rows]
+    weight = None if samples.weight is None else samples.weight[rows]
     values = [
-        gauc(user, label, scores[rows]) if within_users else auc(label, scores[rows])
+        gauc(user, label, scores[rows], weight)
+        if within_users
+        else auc(label, scores[rows], weight)
         for scores in seeds
     ]
     return mean(values)

@@ -27,7 +27,9 @@ class FrozenTest(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, events: Array, since: int) -> "FrozenTest":
-        live = dataset.samples(events, TEST, store=dataset.store, catalogue_at=since)
+        live = dataset.samples(
+            dataset.of_objective(events), TEST, store=dataset.store, catalogue_at=since
+        )
         return cls(live, live._replace(rows=frozen_at(live.rows, since)))
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from deeptimestream.evaluation.record import Metrics
+from deeptimestream.evaluation.record import NEW_ITEMS, WITH_POSITION, Metrics, sections
 from deeptimestream.settings import NO_STREAM
 
 METRIC_NAMES = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
 COUNT_NAMES = {"rows": "rows", "clicks": "clicks", "gauc_users": "users in GAUC"}
+_WORDS = {NEW_ITEMS: "new items", WITH_POSITION: "with position"}
 NOT_CLICK_RATES = "Negatives were sampled, so scores rank items but are not click rates."
 
 
@@ -53,9 +54,14 @@ def metrics_table(
     """A row for each part. Calibration means something on impressions only."""
     header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled]
     header += COUNT_NAMES.values()
+    named = {
+        ", ".join(filter(None, [part, *(_WORDS.get(s, s) for s in section.split("/"))])): of
+        for part, metrics in parts.items()
+        for section, of in sections(metrics).items()
+    }
     rows = [
-        [part, *metric_cells(of), *[number(of["calibration"])] * labelled, *count_cells(of)]
-        for part, of in parts.items()
+        [name, *metric_cells(of), *[number(of["calibration"])] * labelled, *count_cells(of)]
+        for name, of in named.items()
     ]
     return TextTable(header, rows, marked)
 

@@ -59,7 +59,7 @@ def check_case(
         _, request["profile_rows"], request["profile_weights"] = entities.bags["profile"].take(user)
     return CheckCase(
         {name: request[name].astype(kind.dtype) for name, kind in describe_inputs(model).items()},
-        score_items(model.network, store, user[0], item, time[0], context),
+        score_items(model.network, store, user[0], item, time[0], context)[:, 0],
     )
 
 

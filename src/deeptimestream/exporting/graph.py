@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.exporting.counts import CounterFeatures, clock_features, item_counters
-from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES, UNKNOWN
+from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES
+from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.store import USER_GRACE
 from deeptimestream.model.model import Model
 from deeptimestream.nn.batch import Batch, Timing, TokenBags

@@ -13,6 +13,7 @@ from deeptimestream.storage.arrays import Array, frozen
 from deeptimestream.units import DAY, MINUTE
 
 CLOCK_FEATURES = 4
+AGE_FEATURES = 3  # the last of a counter's
 SILENCES = (120, 2 * 24 * 60)  # minutes, at which each feature of the feed's silence is a half
 RHYTHM_PRIOR = 2  # events of no rhythm, which keep one event from looking like a habit
 _COUNT_SCALE, _AGE_SCALE = 1 / 2, 1 / 5  # bring the logs of counts and of minutes near 1
@@ -20,12 +21,14 @@ _COUNT_SCALE, _AGE_SCALE = 1 / 2, 1 / 5  # bring the logs of counts and of minut
 
 def feature_count(modes: Modes) -> int:
     """One for each time scale and each period, two ages, and whether there is any event."""
-    return modes.decays + len(modes.periods) + 3
+    return modes.decays + len(modes.periods) + AGE_FEATURES
 
 
 def check_modes(modes: Modes) -> None:
     if feature_count(modes) > LANES:
-        raise InputError(f"A counter has at most {LANES - 3} time scales and periods together.")
+        raise InputError(
+            f"A counter has at most {LANES - AGE_FEATURES} time scales and periods together."
+        )
     if modes.periods and modes.rhythm_memory not in modes.time_scales:
         raise InputError("A counter's rhythm memory must be one of its time scales.")
 

@@ -27,6 +27,7 @@ STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
 NEVER = np.iinfo(np.int64).max
 _AHEAD = 4  # queries
 _NO_SUBKEY = frozen(np.empty(0), np.int32)
+_NO_WEIGHT = frozen(np.empty(0), np.float32)
 _EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
 
 
@@ -98,13 +99,15 @@ class Counter:
         subkey: Array | None = None,
         modes: Modes = DEFAULT_MODES,
         columns: ColumnStore = in_memory,
+        weight: Array | None = None,
     ) -> None:
         self.groups, self.time, self._modes = groups, frozen(time, np.int64), modes
         self.subkey = _NO_SUBKEY if subkey is None else frozen(subkey, np.int32)
+        self.weight = _NO_WEIGHT if weight is None else frozen(weight, np.float32)
 
         def fill() -> list[Array]:
             checkpoints = columns.zeros(len(time) // STRIDE, np.float32, modes.count)
-            events = groups.offsets, self.subkey, self.time
+            events = groups.offsets, self.subkey, self.time, self.weight
             _fill_checkpoints(*events, modes.table, modes.rates, checkpoints)
             return [checkpoints]
 
@@ -123,7 +126,7 @@ class Counter:
         high = bisect_each(self.time, frozen(before, np.int64), low, high)
         _note_ends(self.time, low, high, floor, into.events, into.oldest, into.last)
         table, now = self._modes.table, frozen(now, np.int64)
-        _add(self.time, table, self.checkpoints, low, high, now, into.sums)
+        _add(self.time, self.weight, table, self.checkpoints, low, high, now, into.sums)
 
     def distinct_keys(self) -> list[Array]:
         """Each known key, or key and subkey, that has events, in order."""
@@ -134,20 +137,33 @@ class Counter:
 
 
 @inline
-def _state(time: Array, table: Array, checkpoints: Array, low: int, high: int, now: int) -> Lanes:
+def _jump(time: Array, weight: Array, table: Array, event: int) -> Lanes:
+    return wave(table, time[event]) * (weight[event] if len(weight) else np.float32(1))
+
+
+@inline
+def _state(
+    time: Array, weight: Array, table: Array, checkpoints: Array, low: int, high: int, now: int
+) -> Lanes:
     """Events `low` to `high`, newest first, until a checkpoint can stand for the rest."""
     state = splat(0)
     for event in range(high - 1, low - 1, -1):
         age = now - time[event]
         if event % STRIDE == STRIDE - 1 and age >= 0:
             return state + decay(table, age) * load(checkpoints, event // STRIDE, 0)
-        state += decay(table, age) * wave(table, time[event])
+        state += decay(table, age) * _jump(time, weight, table, event)
     return state
 
 
 @kernel
 def _fill_checkpoints(
-    offsets: Array, subkey: Array, time: Array, table: Array, rates: Array, checkpoints: Array
+    offsets: Array,
+    subkey: Array,
+    time: Array,
+    weight: Array,
+    table: Array,
+    rates: Array,
+    checkpoints: Array,
 ) -> None:
     carry = np.zeros(len(rates))  # float64, or a busy key's slow modes would drift
     for group in range(len(offsets) - 1):
@@ -158,8 +174,10 @@ def _fill_checkpoints(
             if event % STRIDE != STRIDE - 1:
                 continue
             row, now = event // STRIDE, time[event]
-            block = _state(time, table, checkpoints, max(low, event + 1 - STRIDE), event, now)
-            store(checkpoints, row, 0, block + wave(table, now))
+            block = _state(
+                time, weight, table, checkpoints, max(low, event + 1 - STRIDE), event, now
+            )
+            store(checkpoints, row, 0, block + _jump(time, weight, table, event))
             for mode, rate in enumerate(rates):
                 if event - STRIDE < low:
                     carry[mode] = 0
@@ -200,10 +218,17 @@ def _note_ends(
 
 @kernel
 def _add(
-    time: Array, table: Array, checkpoints: Array, low: Array, high: Array, now: Array, sums: Array
+    time: Array,
+    weight: Array,
+    table: Array,
+    checkpoints: Array,
+    low: Array,
+    high: Array,
+    now: Array,
+    sums: Array,
 ) -> None:
     for query in range(len(low)):
         prefetch(checkpoints, high[min(query + _AHEAD, len(low) - 1)] // STRIDE - 1, 0)
         if high[query] > low[query]:
-            state = _state(time, table, checkpoints, low[query], high[query], now[query])
+            state = _state(time, weight, table, checkpoints, low[query], high[query], now[query])
             accumulate(sums, query, 0, state)

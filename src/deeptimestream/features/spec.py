@@ -3,6 +3,7 @@
 Training, `predict`, the server, the export and the baselines all follow it.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,11 +14,12 @@ from pydantic import BaseModel, ConfigDict
 from deeptimestream.errors import InputError
 from deeptimestream.features.count_features import CLOCK_FEATURES, check_modes, feature_count
 from deeptimestream.features.entities import OWNER_TABLES, Vocabularies, grouping_column
+from deeptimestream.features.marks import EventType, Factor, MarkSpec
 from deeptimestream.log.schema import Kind
 from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 from deeptimestream.storage.lazy import lazy
 
-EventType = Literal["clicks", "impressions"]
+COUNTED_TYPES = 6  # with counters of their own, or the targets if there are more
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class CounterSpec:
     events: EventType = "clicks"
     modes: Modes = DEFAULT_MODES  # the time scales
     strays: int = 0  # how many of a key's oldest events its age may disregard as mis-dated
+    type: str | None = None  # among typed events, the one that counts; by default, all
+    factors: tuple[Factor, ...] = ()  # an event counts as their product
+    ages: bool = True  # whether to tell if and when there was an event, which sampling distorts
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.keys) <= 2 or "user" in self.keys[1:]:
@@ -46,11 +51,24 @@ class CounterSpec:
         return self.keys[0] == "user"
 
     @lazy
+    def is_delayed(self) -> bool:
+        """Whether what it counts is known only after the feedback delay."""
+        return self.events == "clicks" or any(factor.is_outcome for factor in self.factors)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @lazy
+    def _hash(self) -> int:
+        """Kept, since every read looks a counter up by it, and the same in every process."""
+        return zlib.crc32(repr((self.keys, self.events, self.type, len(self.factors))).encode())
+
+    @lazy
     def width(self) -> int:
         return feature_count(self.modes)
 
 
-# The counters of a new model. Each counts clicks and, if the log has them, impressions. The key
+# The counters of a new model, for each type of event and each outcome that the log has. The key
 # `context` stands for each context column in turn. A counter whose keys a log lacks is left out.
 COUNTERS = (
     CounterSpec(("user",)),
@@ -76,11 +94,23 @@ class FeatureSpec(BaseModel):
     counters: tuple[CounterSpec, ...]
     history_modes: Modes = DEFAULT_MODES  # the time scales of the embedded history
     max_history: int
+    history: Literal["clicks", "shown"] = "clicks"  # with shown, the impressions are in it too
+    marks: MarkSpec = MarkSpec()
     separate_histories: bool  # no two queries share an embedded event
     feedback_delay: int  # microseconds until a click is known
 
     def changed(self, **values: object) -> Self:
         return self.model_validate(dict(self) | values)
+
+    @property
+    def history_marks(self) -> tuple[str, ...]:
+        """The columns of a history's marks. Impressions in it need a type, if the log has none."""
+        names = self.marks.names
+        return ("type", *names) if self.history == "shown" and "type" not in names else names
+
+    @property
+    def reads_history_marks(self) -> bool:
+        return "type" in self.history_marks or bool(self.marks.outcomes)
 
     def vectors_in(self, table: str) -> int:
         """How many embeddings a table gives each item, user or row."""
@@ -125,22 +155,48 @@ def fields_of(vocabularies: Vocabularies) -> dict[str, tuple[FieldSpec, ...]]:
 
 
 def counters_for(
-    vocabularies: Vocabularies, labelled: bool, templates: Iterable[CounterSpec] | None = None
+    vocabularies: Vocabularies,
+    labelled: bool,
+    marks: MarkSpec,
+    templates: Iterable[CounterSpec] | None = None,
 ) -> tuple[CounterSpec, ...]:
-    """`COUNTERS`, or other `templates`, for the event types and the keys that a log has."""
+    """`COUNTERS`, or other `templates`, for the events and the keys that a log has."""
     meanings = _key_meanings(vocabularies)
-    event_types: list[EventType] = ["clicks", "impressions"] if labelled else ["clicks"]
     return tuple(
-        replace(template, keys=keys, events=events)
-        for events, template in product(event_types, COUNTERS if templates is None else templates)
+        replace(
+            template,
+            keys=keys,
+            events=events,
+            type=type_,
+            factors=(*factors, *marks.weight(events)),
+            ages=not marks.is_sampled(events),
+        )
+        for (events, type_, factors), template in product(
+            _counted(labelled, marks), COUNTERS if templates is None else templates
+        )
         for keys in product(*(meanings.get(key, ()) for key in template.keys))
     )
+
+
+def _counted(
+    labelled: bool, marks: MarkSpec
+) -> Iterator[tuple[EventType, str | None, tuple[Factor, ...]]]:
+    """What there is to count, the main objective first."""
+    types = [name for code, name in enumerate(marks.types) if code != marks.impression_type]
+    apart = types[: max(COUNTED_TYPES, marks.objectives)]
+    yield from (("clicks", name, ()) for name in apart)
+    if not types or len(apart) < len(types):
+        yield "clicks", None, ()
+    if labelled:  # an impression that few would have seen counts for little
+        yield "impressions", None, () if marks.positions is None else (marks.positions.exposure,)
+    for events, outcomes in marks.outcomes.items():
+        yield from ((events, None, (outcome,)) for outcome in outcomes)
 
 
 def _key_meanings(vocabularies: Vocabularies) -> Mapping[str, list[str]]:
     keys = ["user", "item", *["category"] * (grouping_column(vocabularies) is not None)]
     for owner, table in OWNER_TABLES.items():
         if table in vocabularies:
-            keys += [f"{owner}:{field.name}" for field in vocabularies[table].fields]
+            keys += [f"{owner}:{f.name}" for f in vocabularies[table].fields if f.kind != "vector"]
     context = [key for key in keys if key.startswith("context:")]
     return {key: [key] for key in keys} | {"context": context}

@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.features.count_features import CLOCK_FEATURES, clock_features, write_features
+from deeptimestream.features.count_features import (
+    AGE_FEATURES,
+    CLOCK_FEATURES,
+    clock_features,
+    write_features,
+)
 from deeptimestream.features.counter import NEVER, Reading
 from deeptimestream.features.entities import Entities
 from deeptimestream.features.spec import CounterSpec, FeatureSpec
 from deeptimestream.features.timelines import EventColumns, Segment, Timelines
+from deeptimestream.log.attributes import BEFORE, ticks
 from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array, ranges
 from deeptimestream.units import DAY
@@ -29,6 +35,12 @@ class Queries(NamedTuple):
     time: Array
     as_of: Array  # events from here on are hidden: `time`, unless the feed is stale
     tie: Array | int = 0  # see `Timelines`
+    phase: int = BEFORE  # see `log.attributes`
+
+    @property
+    def tick(self) -> Array:
+        """The time as of which attributes are read."""
+        return ticks(np.minimum(self.time, self.as_of), self.phase)
 
 
 class Counts(NamedTuple):
@@ -47,27 +59,29 @@ class FeatureStore:
     spec: FeatureSpec
     floor: int  # events dated before this are strays, and age no item
 
-    def visible_before(self, events: str, time: Array, as_of: Array) -> Array:
-        """Up to when a row at `time` sees events of this type."""
-        return np.minimum(as_of, time - self.spec.feedback_delay) if events == "clicks" else as_of
+    def visible_before(self, is_delayed: bool, time: Array, as_of: Array) -> Array:
+        """Up to when a row at `time` sees events. Clicks and outcomes are delayed."""
+        return np.minimum(as_of, time - self.spec.feedback_delay) if is_delayed else as_of
 
     def histories(self, queries: Queries) -> tuple[Timelines, Array, Array]:
         """Timelines, and the slice of them that is each query's history."""
-        before = self.visible_before("clicks", queries.time, queries.as_of) + queries.tie
+        before = self.visible_before(True, queries.time, queries.as_of) + queries.tie
+        user = self.entities.user_of(queries.user)
 
         def last_clicks(clicks: Timelines) -> tuple[Timelines, Array, Array]:
-            low, high = clicks.windows(queries.user, before)
+            low, high = clicks.windows(user, before)
             return clicks, np.maximum(low, high - self.spec.max_history), high
 
-        found = [last_clicks(segment.clicks) for segment in self.personal]
+        found = [last_clicks(each.history(self.spec)) for each in self.personal]
         filled = [(clicks, low, high) for clicks, low, high in found if (high > low).any()]
         return last_clicks(self._merge(filled)) if len(filled) > 1 else (filled or found)[0]
 
     def _merge(self, slices: list[tuple[Timelines, Array, Array]]) -> Timelines:
-        parts = [c.columns.take(np.unique(ranges(low, high - low)))[:3] for c, low, high in slices]
-        user, item, time = map(np.concatenate, zip(*parts, strict=True))
-        order = self.entities.timeline_order(user, item, time)
-        return Timelines(EventColumns(user, item, time).take(order), self.entities)
+        parts = [c.columns.take(np.unique(ranges(low, high - low))) for c, low, high in slices]
+        user, item, time, _, marks = events = EventColumns.joined(parts)
+        types = marks[:, 0] if marks is not None and "type" in self.spec.history_marks else None
+        order = self.entities.timeline_order(user, item, time, types)
+        return Timelines(events.take(order), self.entities)
 
     def watermark(self, before: Array) -> Array:
         """The time up to which the feed was last seen flowing."""
@@ -100,22 +114,26 @@ class FeatureStore:
         self, queries: Queries, query: Array, item: Array, context: Array | None, last_click: Array
     ) -> Counts:
         """Count features. Candidate `i` is `item[i]`, with `context[i]`, in `queries[query[i]]`."""
-        spec, (user, time, as_of, tie) = self.spec, queries
-        feed_type = "clicks" if self.shared[0].impressions is None else "impressions"
-        watermark = self.watermark(self.visible_before(feed_type, time, as_of))
+        spec, (user, time, as_of, tie, _) = self.spec, queries
+        seen_until = [self.visible_before(is_delayed, time, as_of) for is_delayed in (False, True)]
+        watermark = self.watermark(seen_until[self.shared[0].impressions is None])
         user_now = np.minimum(time + tie, np.maximum(watermark, last_click) + USER_GRACE)
 
         def features(counters: list[CounterSpec], width: int, rows: Array | slice) -> Array:
-            users, times, left = user[rows], time[rows], 0
+            users, times, tick, left = user[rows], time[rows], queries.tick[rows], 0
+            names = {key for counter in counters for key in counter.keys}
+            codes = {key: self.entities.key_codes(key, users, item, context, tick) for key in names}
             values = np.zeros((len(times), width), dtype=np.float32)
             for counter in counters:
-                before, now = self.visible_before(counter.events, time, as_of), watermark
+                before, now = seen_until[counter.is_delayed], watermark
                 if counter.is_personal:
                     before, now = before + tie, user_now
-                keys = [self.entities.key_codes(key, users, item, context) for key in counter.keys]
+                keys = [codes[key] for key in counter.keys]
                 reading = self.read(counter, keys, before[rows], now := now[rows])
                 write_features(reading, counter.modes, now, times, values, left)
                 left += counter.width
+                if not counter.ages:
+                    values[:, left - AGE_FEATURES : left] = 0
             return values
 
         query_width, candidate_width = spec.count_widths

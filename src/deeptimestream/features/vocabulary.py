@@ -1,7 +1,9 @@
 """From feature values to embedding rows.
 
 Every kind of value becomes a weighted bag of rows: one row for a category, several for a list, and
-for a number the two quantiles around it. The first row of each field stands for unknown or missing.
+for a number the two quantiles around it. A vector has a row for each of its principal components,
+weighted by its coordinate, which makes a linear projection.
+The first row of each field stands for unknown or missing.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,12 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from deeptimestream.errors import InputError
+from deeptimestream.log.attributes import ARROW_TYPES
 from deeptimestream.log.schema import Kind
 from deeptimestream.storage.arrays import Array, changes, offsets_of, ranges, stable_order
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.storage.columns import ColumnStore
 
 QUANTILES = 9
+COMPONENTS = 32  # the most that a vector keeps
+_FIT_VECTORS = 20_000
 _FIT_ROWS = 1 << 22  # looked at together, and the most that quantiles are taken from
 
 
@@ -51,10 +57,12 @@ class Bags(NamedTuple):
 class FieldVocabulary:
     name: str
     kind: Kind
-    values: pa.Array  # the known values, or the quantiles of a number
+    values: pa.Array  # the known values, the quantiles of a number, or `_components`
 
     @classmethod
     def fit(cls, name: str, kind: Kind, column: pa.ChunkedArray, rows: Array) -> "FieldVocabulary":
+        if kind == "vector":
+            return cls(name, kind, _components(plain(column), rows))
         starts, found = range(0, max(len(rows), 1), _FIT_ROWS), []
         for block in (slice(start, start + _FIT_ROWS) for start in starts):
             cells = plain(column[block].filter(rows[block]))
@@ -69,7 +77,7 @@ class FieldVocabulary:
 
     def joined(self, other: "FieldVocabulary") -> "FieldVocabulary":
         """Known values keep their places, new ones follow, and numbers keep their scale."""
-        if self.kind == "numeric":
+        if self.kind in ("numeric", "vector"):
             return self
         return FieldVocabulary(
             self.name, self.kind, pa.concat_arrays([self.values, other.values]).unique()
@@ -86,11 +94,39 @@ class FieldVocabulary:
             rows = np.append(positions_in(self.values, column.flatten()) + 1, np.zeros_like(empty))
             owners = np.append(owners, empty)
             return owners, rows, 1 / np.maximum(lengths, 1)[owners]
+        if self.kind == "vector":
+            return self._encode_vectors(column)
         numbers = column.to_numpy(zero_copy_only=False)
         place = np.interp(numbers, self.values, np.arange(1, len(self.values) + 1))
         place[np.isnan(numbers)] = 0
         rows, above = np.append(np.floor(place), np.ceil(place)), place % 1
         return np.tile(cells, 2), rows.astype(np.int64), np.append(1 - above, above)
+
+    def _encode_vectors(self, column: pa.Array) -> tuple[Array, Array, Array]:
+        size, given = len(self.values), np.array(column.is_valid())
+        projection = self.values.flatten().to_numpy().reshape(size, -1).astype(np.float32)
+        vectors = column.flatten().to_numpy().reshape(-1, projection.shape[1] - 1)
+        weights = vectors @ projection[:, :-1].T + projection[:, -1]
+        missing = np.flatnonzero(~given)
+        return (
+            np.append(np.flatnonzero(given).repeat(size), missing),
+            np.append(np.tile(np.arange(1, size + 1), len(vectors)), np.zeros_like(missing)),
+            np.append(weights, np.ones(len(missing))),
+        )
+
+
+def _components(column: pa.Array, rows: Array) -> pa.Array:
+    """For each principal component, its weights and then its bias. Results are about 1 long."""
+    known = np.flatnonzero(rows & np.array(column.is_valid()))
+    known = known if len(known) > 1 else np.flatnonzero(column.is_valid())
+    some = column.take(known[:: max(len(known) // _FIT_VECTORS, 1)])
+    if not len(some):
+        raise InputError("A column of vectors has no vector. Fill it in, or leave it out.")
+    vectors = some.flatten().to_numpy().reshape(len(some), -1).astype(np.float64)
+    centred = vectors - (mean := vectors.mean(axis=0))
+    axes = np.linalg.eigh(centred.T @ centred)[1].T[::-1][:COMPONENTS]
+    axes = axes / (np.sqrt(np.square(centred @ axes.T).sum(axis=1).mean()) or 1)
+    return pa.array(np.column_stack([axes, -axes @ mean]).tolist(), pa.list_(pa.float64()))
 
 
 class Vocabulary:
@@ -125,12 +161,7 @@ class Vocabulary:
 
     def missing(self, size: int) -> pa.Table:
         """A table in which nothing is known."""
-        types = {
-            "categorical": pa.string(),
-            "numeric": pa.float64(),
-            "multi": pa.list_(pa.string()),
-        }
-        return pa.table({field.name: pa.nulls(size, types[field.kind]) for field in self.fields})
+        return pa.table({f.name: pa.nulls(size, ARROW_TYPES[f.kind]) for f in self.fields})
 
     def encode(self, table: pa.Table) -> Bags:
         tokens = []
@@ -145,6 +176,17 @@ class Vocabulary:
     def encode_all(self, table: pa.Table, store: ColumnStore) -> Bags:
         """`encode` for a table as long as a log."""
         return Bags.of_blocks((self.encode(table[b]) for b in store.blocks(len(table))), store)
+
+    def overlaid(self, bags: Bags, others: Bags, replaced: Array) -> Bags:
+        """`bags`, with the fields that `replaced` [bags, fields] marks taken from `others`."""
+        ours, theirs = self.by_field(bags).offsets, self.by_field(others).offsets + len(bags.rows)
+        starts = np.where(replaced.ravel(), theirs[:-1], ours[:-1])
+        lengths = np.where(replaced.ravel(), np.diff(theirs), np.diff(ours))
+        tokens, offsets = ranges(starts, lengths), offsets_of(lengths)[:: len(self.fields)]
+        rows, weights = (
+            np.append(*pair)[tokens] for pair in zip(bags[1:], others[1:], strict=True)
+        )
+        return Bags(offsets.copy(), rows, weights)
 
     def by_field(self, bags: Bags) -> Bags:
         """A bag for each field of each bag, weighted as if that field were the only one."""
@@ -173,7 +215,14 @@ class Vocabulary:
                 levels[start + 1 :, 0][: len(field.values)] = np.linspace(-1, 1, len(field.values))
         return levels
 
+    def vector_rows(self) -> list[slice]:
+        """The rows of each vector field's components."""
+        ends = zip(self.fields, self.starts[:-1] + 1, self.starts[1:], strict=True)
+        return [slice(low, high) for field, low, high in ends if field.kind == "vector"]
+
     def drop_ids(self, bags: Bags, share: float, random: np.random.Generator) -> None:
         """Make some tokens unknown, in place. That is how the unknown rows get trained."""
         chosen = np.flatnonzero(random.random(len(bags.rows), dtype=np.float32) < share)
+        for vector in self.vector_rows():  # a component is no id
+            chosen = chosen[(bags.rows[chosen] < vector.start) | (bags.rows[chosen] >= vector.stop)]
         bags.rows[chosen] = self.starts[self.field_of(bags.rows[chosen])]

@@ -1,6 +1,7 @@
 """A log on disk. Nothing here is pickled."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
@@ -10,10 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from deeptimestream.log.attributes import Changes, Statements
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.repeats import needs_copies_counted
 from deeptimestream.log.schema import Schema
-from deeptimestream.storage.arrays import save_array
+from deeptimestream.storage.arrays import Array, save_array
+from deeptimestream.storage.arrow import plain
 from deeptimestream.storage.disk import store_for
 
 _COLUMNS = {
@@ -39,6 +42,10 @@ def save_log(log: EventLog, folder: Path) -> None:
     ):
         columns = {_ID: ids} | {column: attributes[column] for column in attributes.column_names}
         pq.write_table(pa.table(columns), folder / f"{name}.parquet")
+    if log.marks is not None:
+        save_array(folder / "marks.npy", log.marks)
+    for feature, stated in log.changes.items():
+        pq.write_table(pa.table(stated._asdict()), _changes_file(folder, log.schema, feature))
     if log.schema.context:
         pq.write_table(log.context, folder / "context.parquet")
 
@@ -52,7 +59,7 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
     """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
     schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
     users, items = (pq.ParquetFile(folder / f"{n}.parquet").read() for n in ("users", "items"))
-    has = {"label": schema.labelled, "event_key": (folder / "event_key.npy").exists()}
+    has = {"label": schema.has_label_column, "event_key": (folder / "event_key.npy").exists()}
     names = [name for name in _COLUMNS if has.get(name, True)]
     columns = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
     # Kernels index by these columns with no bounds checks.
@@ -75,6 +82,8 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
         event_key=columns.get("event_key"),
+        marks=_load_marks(folder, schema, len(columns["time"])),
+        changes=_load_changes(folder, schema, {"user": users, "item": items}),
     )
     if "count_copies" not in schema.model_fields_set:  # format 1
         log = replace(
@@ -85,6 +94,31 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
         )
     log.index.open(folder / _INDEX, checksums)
     return log
+
+
+def _load_marks(folder: Path, schema: Schema, events: int) -> Array | None:
+    if not schema.marks:
+        return None
+    marks = np.asarray(np.load(folder / "marks.npy", mmap_mode="r"))
+    if marks.dtype != np.float32 or marks.shape != (events, len(schema.marks)):
+        raise ValueError("marks.npy has the wrong type or shape")
+    return marks
+
+
+def _changes_file(folder: Path, schema: Schema, feature: str) -> Path:
+    """By number, as a feature's name may be no file's."""
+    return folder / f"changes-{list(schema.feature_kinds).index(feature)}.parquet"
+
+
+def _load_changes(folder: Path, schema: Schema, tables: Mapping[str, pa.Table]) -> Changes:
+    changes = {}
+    for feature in schema.feature_kinds:
+        if (file := _changes_file(folder, schema, feature)).exists():
+            owner, _, name = feature.partition(":")
+            code, since, value = map(plain, pq.ParquetFile(file).read().columns)
+            value = value.cast(plain(tables[owner][name][:0]).type)
+            changes[feature] = Statements(code.to_numpy(), since.to_numpy(), value)
+    return changes
 
 
 def migrated_id(id_: str) -> str:

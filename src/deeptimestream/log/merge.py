@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deeptimestream.log.attributes import looked_up, refuse_changes
+from deeptimestream.log.attributes import AFTER, Statements, differ, looked_up, ticks
 from deeptimestream.log.event_keys import NO_KEY
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.repeats import resolve_repeats
+from deeptimestream.log.repeats import resolve_repeats, typed, typed_items
 from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.arrow import plain, positions_in
@@ -70,14 +70,22 @@ def _same_ids(old: EventLog, new: EventLog, store: ColumnStore) -> tuple[Array, 
     """Pairs of an old and a new row with one `event_id`, user and item."""
     if old.event_key is None or new.event_key is None or not len(new):
         return np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64)
-    order = store.order(new.event_key)
-    keys = store.take(new.event_key, order)
+    old_keys, new_keys = _typed_keys(old, store), _typed_keys(new, store)
+    order = store.order(new_keys)
+    keys = store.take(new_keys, order)
 
     def place(key: Array) -> Array:
         return np.minimum(search_sorted(keys, key), len(keys) - 1)
 
-    rows = store.where(lambda key: (key != NO_KEY) & (keys[place(key)] == key), old.event_key)
-    return rows, order[place(old.event_key[rows])]
+    rows = store.where(lambda key: (key != NO_KEY) & (keys[place(key)] == key), old_keys)
+    return rows, order[place(old_keys[rows])]
+
+
+def _typed_keys(log: EventLog, store: ColumnStore) -> Array:
+    assert log.event_key is not None
+    if (types := log.mark("type")) is None:
+        return log.event_key
+    return store.map(lambda key, code: typed(key, code) * (key != NO_KEY), log.event_key, types)
 
 
 def merge_all(logs: Sequence[EventLog]) -> EventLog:
@@ -87,13 +95,9 @@ def merge_all(logs: Sequence[EventLog]) -> EventLog:
 
 def counted_once(log: EventLog, source: Array | None) -> EventLog:
     """Without the rows that repeat an event. See `resolve_repeats`."""
-    columns: list[Array] = [
-        log.user,
-        log.item,
-        log.time,
-        *([] if log.label is None else [log.label]),
-    ]
-    return only(log, resolve_repeats(columns, source, store_for(len(log))))
+    store, label = store_for(len(log)), [] if log.label is None else [log.label]
+    columns: list[Array] = [log.user, typed_items(log, store), log.time, *label]
+    return only(log, resolve_repeats(columns, source, store))
 
 
 def only(log: EventLog, kept: Array) -> EventLog:
@@ -116,8 +120,16 @@ def with_attributes_of(known: EventLog, log: EventLog) -> EventLog:
         return pa.table(columns) if columns else given
 
     kinds = {name: getattr(known.schema, name) for name in ("user_attributes", "item_attributes")}
+    changes = dict(log.changes)
+    for feature, stated in known.changes.items():
+        ids = (getattr(each, f"{feature.partition(':')[0]}_ids") for each in (log, known))
+        stated = stated._replace(code=positions_in(*ids)[stated.code])
+        there = stated.take(np.flatnonzero(stated.code >= 0))
+        changes[feature] = Statements.of([there, *filter(None, [changes.get(feature)])])
+    kinds["vector_sizes"] = known.schema.vector_sizes
     return replace(
         log,
+        changes=changes,
         user_attributes=filled(
             log.user_ids, log.user_attributes, known.user_ids, known.user_attributes
         ),
@@ -133,21 +145,20 @@ class _Stack:
 
     def __init__(self, logs: Sequence[EventLog]) -> None:
         self._logs, self.store = logs, store_for(sum(map(len, logs)))
-        self.labelled = logs[0].label is not None
-        self._user_ids, self._users, self._user_attributes = _merge_entities(
-            "user", [log.user_ids for log in logs], [log.user_attributes for log in logs]
-        )
-        self._item_ids, self._items, self._item_attributes = _merge_entities(
-            "item", [log.item_ids for log in logs], [log.item_attributes for log in logs]
-        )
+        self._users, self._items = (_merge_entities(owner, logs) for owner in ("user", "item"))
 
     def columns_of(self, number: int, rows: Array | None = None) -> Iterator[list[Array]]:
-        """The user, item, time and any label of one log's `rows`, a block at a time."""
-        log, users, items = self._logs[number], self._users[number], self._items[number]
+        """The user, item, time and any label of one log's events, a block at a time.
+
+        With `rows`, those alone, and with the items `typed`, as `resolve_repeats` takes them.
+        """
+        log, users, items = self._logs[number], self._users.codes[number], self._items.codes[number]
+        types = None if rows is None else log.mark("type")
         for block in self.store.blocks(len(log if rows is None else rows)):
             at = block if rows is None else rows[block]
             label = [] if log.label is None else [log.label[at]]
-            yield [users[log.user[at]], items[log.item[at]], log.time[at], *label]
+            item = typed(items[log.item[at]], None if types is None else types[at])
+            yield [users[log.user[at]], item, log.time[at], *label]
 
     def log(self, kept: Sequence[Array]) -> EventLog:
         """The events that each log's mask marks."""
@@ -165,6 +176,15 @@ class _Stack:
                 for block in store.blocks(len(log))
             )
             (event_key,) = store.join([key[mask]] for key, mask in zip(keys, masks, strict=True))
+        marks = None
+        if first.marks is not None:
+            parts = (
+                log.marks[block]
+                for log in self._logs
+                for block in store.blocks(len(log))
+                if log.marks is not None
+            )
+            (marks,) = store.join([part[mask]] for part, mask in zip(parts, masks, strict=True))
         context = pa.table({})
         if names := first.schema.context:
             tables = (log.context[block] for log in self._logs for block in store.blocks(len(log)))
@@ -175,36 +195,64 @@ class _Stack:
             layout = pa.schema({name: plain(first.context[name][:0]).type for name in names})
             context = store.table(layout, batches)
         return EventLog(
-            user_ids=self._user_ids,
-            item_ids=self._item_ids,
+            user_ids=self._users.ids,
+            item_ids=self._items.ids,
             user=user,
             item=item,
             time=time,
             label=label[0] if label else None,
             context=context,
-            user_attributes=self._user_attributes,
-            item_attributes=self._item_attributes,
+            user_attributes=self._users.attributes,
+            item_attributes=self._items.attributes,
             schema=first.schema,
             event_key=event_key,
+            marks=marks,
+            changes=self._users.changes | self._items.changes,
         )
 
 
-def _merge_entities(
-    owner: str, ids: Sequence[pa.Array], tables: Sequence[pa.Table]
-) -> tuple[pa.Array, list[Array], pa.Table]:
-    """The union of the ids, the positions of each log's ids in it, and their attributes."""
-    if len(ids) == 1:
-        return ids[0], [np.arange(len(ids[0]), dtype=np.int32)], tables[0]
-    ids = [each.cast(pa.string()) for each in ids]
+class _Entities(NamedTuple):
+    ids: pa.Array  # the union of the logs'
+    codes: list[Array]  # where each log's ids are in it
+    attributes: pa.Table
+    changes: dict[str, Statements]
+
+
+def _merge_entities(owner: str, logs: Sequence[EventLog]) -> _Entities:
+    ids = [getattr(log, f"{owner}_ids").cast(pa.string()) for log in logs]
+    tables = [getattr(log, f"{owner}_attributes") for log in logs]
+    if len(logs) == 1:
+        own = {f: stated for f, stated in logs[0].changes.items() if f.startswith(f"{owner}:")}
+        return _Entities(ids[0], [np.arange(len(ids[0]), dtype=np.int32)], tables[0], own)
     merged = pa.concat_arrays(ids).unique().sort()
     places, attributes = [positions_in(merged, each) for each in ids], dict[str, pa.Array]()
-    for table, place in zip(tables, places, strict=True):
+    changes: dict[str, Statements] = {}
+    for log, table, place in zip(logs, tables, places, strict=True):
         rows = np.full(len(merged), -1)
         rows[place] = np.arange(len(place))
         for name in table.column_names:
-            column = plain(table[name]).take(pa.array(rows, mask=rows < 0))
+            feature = f"{owner}:{name}"
+            column, parts = plain(table[name]).take(pa.array(rows, mask=rows < 0)), []
+            if stated := log.changes.get(feature):
+                parts.append(stated := stated._replace(code=place[stated.code]))
             if name in attributes:
-                refuse_changes(owner, name, merged, attributes[name], column)
-                column = pc.coalesce(attributes[name], column)
-            attributes[name] = column
-    return merged, places, pa.table(attributes)
+                known = attributes[name] = pc.coalesce(attributes[name], column)
+                latest = changes[feature].latest(known) if feature in changes else known
+                parts += filter(None, [changes.get(feature), _news(column, latest, stated, logs)])
+            attributes.setdefault(name, column)
+            if parts:
+                changes[feature] = Statements.of(parts)
+    return _Entities(merged, places, pa.table(attributes), changes)
+
+
+def _news(
+    given: pa.Array, latest: pa.Array, dated: Statements | None, logs: Sequence[EventLog]
+) -> Statements | None:
+    """What a newer table changes. It has no times, so it holds from the end of the logs."""
+    is_new = differ(given, latest) & given.is_valid().to_numpy(zero_copy_only=False)
+    if dated:
+        is_new[dated.code] = False
+    if not len(code := np.flatnonzero(is_new).astype(np.int32)):
+        return None
+    end = max(log.period.end for log in logs)
+    return Statements(code, ticks(np.full(len(code), end), AFTER), given.take(code))

@@ -88,9 +88,11 @@ def _lowest(time: Array, sign: int) -> Array:
     return found
 
 
-def time_cuts(time: Array, store: ColumnStore = in_memory) -> tuple[int, int]:
+def time_cuts(
+    time: Array, store: ColumnStore = in_memory, shares: tuple[float, float] = SPLIT_SHARES
+) -> tuple[int, int]:
     """When validation and test begin under a split by time. Ties stay together."""
-    places, times = [int(len(time) * share) for share in SPLIT_SHARES], store.copy(time)
+    places, times = [int(len(time) * share) for share in shares], store.copy(time)
     times.partition(places)
     valid, test = times[places]
     return int(valid), int(test)

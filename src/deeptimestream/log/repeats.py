@@ -2,11 +2,12 @@
 
 An event is a user, an item and a time. Rows that agree in all three are one event, which is a click
 if any of them is. So order, resending and splitting change nothing, and no click is lost.
-Rows that have an `event_id` go by that instead.
+Rows that have an `event_id` go by that instead. Rows of different types are different events.
 
 A clock of whole hours or days cannot tell a second visit from a resent row. If the training log has
 such a clock and identical rows, copies within one file all count, and an event that several files
-hold has the most copies, and the most clicks, that any one of them gives it.
+hold has the most copies, and the most clicks, that any one of them gives it. The same goes
+for anonymous rows under any clock, since they may be different people's.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from deeptimestream.units import HOUR
 
 _CLOCK_SAMPLE = 10_000  # events
 _ON_THE_HOUR = 0.9  # of the events of a coarse clock; the rest may be strays
+MAX_TYPES = 32
+_ODD = MAX_TYPES + 1  # so that no bit of a hash is lost
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,7 +34,19 @@ def needs_copies_counted(log: EventLog) -> bool:
     past_the_hour = log.time[:: max(len(log) // _CLOCK_SAMPLE, 1)] % HOUR
     if np.unique(past_the_hour, return_counts=True)[1].max() < _ON_THE_HOUR * len(past_the_hour):
         return False
-    return len(_possible_repeats(log.user, log.item, log.time, store_for(len(log)))) > 0
+    store = store_for(len(log))
+    rows = _possible_repeats(log.user, typed_items(log, store), log.time, store)
+    return bool((log.user[rows] != log.anonymous).any())
+
+
+def typed(key: Array, types: Array | None) -> Array:
+    """An item's code or an event's key, made to differ from one type to another."""
+    return key if types is None else key.astype(np.int64) * _ODD + types.astype(np.int64)
+
+
+def typed_items(log: EventLog, store: ColumnStore) -> Array:
+    types = log.mark("type")
+    return log.item if types is None else store.map(typed, log.item, types)
 
 
 def resolve_repeats(columns: Sequence[Array], source: Array | None, store: ColumnStore) -> Array:
@@ -61,7 +76,7 @@ def _possible_repeats(user: Array, item: Array, time: Array, store: ColumnStore)
     """The rows whose hash repeats. Sorting hashes is far quicker than sorting by three columns."""
 
     def hashed(user: Array, item: Array, time: Array) -> Array:
-        pair = (user.astype(np.uint64) << np.uint64(32) | item.astype(np.uint64)) * _HASH_MULTIPLIER
+        pair = (user.astype(np.uint64) << np.uint64(32) ^ item.astype(np.uint64)) * _HASH_MULTIPLIER
         return ((pair ^ pair >> np.uint64(29)) * _HASH_MULTIPLIER + time.view(np.uint64)).view(
             np.int64
         )

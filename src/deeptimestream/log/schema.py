@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Kind = Literal["categorical", "numeric", "multi"]
+Kind = Literal["categorical", "numeric", "multi", "vector"]
 DateOrder = Literal["day-first", "month-first"]
 TimeUnit = Literal[
     "s", "ms", "us", "ns", "spreadsheet-days",
@@ -12,6 +12,7 @@ TimeUnit = Literal[
     "yymmdd", "yymmddhh", "yymmddhhmm", "yymmddhhmmss",
 ]  # fmt: skip
 DecimalMark = Literal["point", "comma"]
+ANONYMOUS = ""  # the user id of rows that have none
 
 
 class Schema(BaseModel):
@@ -19,13 +20,14 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    labelled: bool = False
+    labelled: bool = False  # it has impressions, so scores are click rates
     context: dict[str, Kind] = {}
     user_attributes: dict[str, Kind] = {}
     item_attributes: dict[str, Kind] = {}
     timezone: str = "UTC"
 
-    columns: dict[str, str] = {}  # the file's own header for "user", "item", "time" and "label"
+    columns: dict[str, str] = {}  # the file's header for each role: "user", "time", "weight", ...
+    no_user: bool = False
     no_label: bool = False
     click_if: str | None = None
     keep_if: str | None = None
@@ -33,6 +35,15 @@ class Schema(BaseModel):
     time_unit: TimeUnit | None = None  # None: told from the size of each number
     decimal: DecimalMark | None = None  # None: told from each column's values
 
+    # A row with several labels is read as typed events: an impression, and one for each 1.
+    types: tuple[str, ...] = ()  # by code: the targets, any impression, and then the others
+    targets: tuple[str, ...] = ()  # as the user spelled them, the main one first
+    attribution_window: int = 0  # microseconds
+    positions: tuple[str, ...] = ()  # by code
+    outcomes: tuple[str, ...] = ()
+    vector_sizes: dict[str, int] = {}  # as for "item:embedding"
+
+    likely_types: dict[str, list[str]] = {}  # an unused column that seems to hold event types
     ignored: dict[str, list[str]] = {}  # unused columns of "events", "users" and "items"
     repeated_rows: int = 0  # left out, as another of several overlapping files had them
     filtered_rows: int = 0  # rows that `keep_if` left out
@@ -52,5 +63,43 @@ class Schema(BaseModel):
         }
         return {f"{o}:{name}": kind for o, kinds in owners.items() for name, kind in kinds.items()}
 
-    def mark_of(self, feature: str) -> DecimalMark | None:
+    @property
+    def namesakes(self) -> set[str]:
+        """The attributes whose name, as a column of the events, means something else."""
+        taken = {*self.context, *self.outcomes}
+        named = {f"{owner}:{name}" for owner in ("user", "item") for name in taken}
+        return named | {*self.overruled} - {"item:category"}
+
+    @property
+    def has_label_column(self) -> bool:
+        """Whether each event has one label, as against a type."""
+        return self.labelled and not self.types
+
+    @property
+    def has_several_labels(self) -> bool:
+        return bool(self.targets) and "event" not in self.columns
+
+    @property
+    def impression_type(self) -> int | None:
+        return len(self.targets) if self.labelled and self.types else None
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        return self.targets or (self.columns.get("label", "click"),)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The columns of `EventLog.marks`."""
+        named = [role for role in ("weight", "position") if role in self.columns]
+        return (*["type"] * bool(self.types), *named, *(f"outcome:{n}" for n in self.outcomes))
+
+    def for_candidates(self) -> "Schema":
+        """For rows to score, of which only what is known beforehand is read."""
+        columns = {r: name for r, name in self.columns.items() if r in ("user", "item", "time")}
+        unread = {"types": (), "targets": (), "outcomes": (), "click_if": None, "keep_if": None}
+        return self.model_copy(
+            update=unread | {"columns": columns, "labelled": False, "no_label": True}
+        )
+
+    def decimal_of(self, feature: str) -> DecimalMark | None:
         return self.decimal_marks.get(feature, self.decimal)

@@ -4,6 +4,7 @@ import html
 import warnings
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError, StaleCountsWarning
+from deeptimestream.evaluation.held_out import HeldOut, unseen_items
 from deeptimestream.evaluation.leaks import refuse_leaks
-from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.record import Metrics, TrainingRecord
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import Vocabularies
 from deeptimestream.features.store import FeatureStore
@@ -29,17 +30,26 @@ from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
 from deeptimestream.nn.network import Network
 from deeptimestream.ops.devices import find_device
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
-from deeptimestream.reading.live import RecordReader, as_id
+from deeptimestream.reading.formats.sheet import listed
+from deeptimestream.reading.live import RecordReader, as_user
+from deeptimestream.reading.parsing.cells import quoted
+from deeptimestream.reading.parsing.names import key
 from deeptimestream.reading.sources import paths_of
 from deeptimestream.sampling.dataset import Dataset, too_few
 from deeptimestream.sampling.splits import TEST
-from deeptimestream.scoring.scores import best_first, score_candidates, score_items, score_rows
+from deeptimestream.scoring.scores import (
+    best_first,
+    score_candidates,
+    score_items,
+    score_objectives,
+)
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
 STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
+_MARKS = ("marks", "types", "positions", "attribution_window")
 ROWS_PER_STALE_ROW = 100  # up to one stale row in this many gives no warning
 
 
@@ -96,6 +106,19 @@ class Model:
     def learned_until(self) -> int:
         return min(self.record.learned_until, self.newest_event)
 
+    @property
+    def newest_trained(self) -> int:
+        """`newest_event`, without the events that came after training."""
+        return int(Period.of(self.log.time[: len(self.log) - self.record.appended]).end)
+
+    def objective(self, target: str | None) -> int:
+        """The number of the objective with this name, or of the main one."""
+        names = list(map(key, self.schema.objectives))
+        if target is not None and key(str(target)) not in names:
+            known = listed(self.schema.objectives)
+            raise InputError(f"The model has no target {quoted(target)}. It has: {known}.")
+        return 0 if target is None else names.index(key(str(target)))
+
     def with_events(self, events: Source | EventLog) -> "Model":
         """The same weights, with newer events to take histories and counts from."""
         merged = merge_logs(self.log, self.read(events))
@@ -116,19 +139,18 @@ class Model:
         *,
         items: Source = None,
         users: Source = None,
-        anew: bool = False,
     ) -> EventLog:
-        """Read events as the training log was. With `anew`, known attributes may change."""
+        """Read events as the training log was."""
         paths = paths_of(events)
         if len(paths) > 1 and (len(set(paths)) < len(paths) or any(map(open_prepared, paths))):
-            logs = [self.read(path, items=items, users=users, anew=anew) for path in paths]
+            logs = [self.read(path, items=items, users=users) for path in paths]
             return merge_all(logs)
         log = events if isinstance(events, EventLog) else open_prepared(events)
         if log is None:
-            return read_more(events, self.schema, self.log, items=items, users=users, anew=anew)
+            return read_more(events, self.schema, self.log, items=items, users=users)
         if items is not None or users is not None:
             raise InputError("This log has been read already. Give its side tables with its files.")
-        for name in ("labelled", "context", "user_attributes", "item_attributes"):
+        for name in ("labelled", "context", "user_attributes", "item_attributes", *_MARKS):
             given, known = getattr(log.schema, name), getattr(self.schema, name)
             if given != known and not ("attributes" in name and given.items() <= known.items()):
                 raise InputError(
@@ -137,19 +159,31 @@ class Model:
                 )
         return log
 
-    def predict(self, candidates: Source, events: Source | EventLog | None = None) -> Array:
+    def predict(
+        self, candidates: Source, events: Source | EventLog | None = None, target: str | None = None
+    ) -> Array:
         """A score for each row of `user_id`, `item_id`, `timestamp` and context, in order.
 
         Each row sees only events before its own time, from the model's log and from `events`.
-        Rows that are much later than all of those raise a `StaleCountsWarning`.
+        Rows that are much later than all of those raise a `StaleCountsWarning`. `target`
+        names one of several objectives; by default, the main one.
         """
+        objective = self.objective(target)
+        return self._predict(candidates, events)[:, objective].copy()
+
+    def predict_all(
+        self, candidates: Source, events: Source | EventLog | None = None
+    ) -> dict[str, Array]:
+        """`predict` for every objective, in one pass."""
+        scores = self._predict(candidates, events)
+        return dict(zip(self.schema.objectives, scores.T, strict=True))
+
+    def _predict(self, candidates: Source, events: Source | EventLog | None) -> Array:
         model = self if events is None else self.with_events(events)
         log = read_candidates(candidates, self.schema, model.log)
         if notice := model.staleness(log.time):
-            warnings.warn(notice, StaleCountsWarning, stacklevel=2)
-        return score_candidates(
-            self.network, model.feature_store, self.vocabularies.get("context"), log
-        )
+            warnings.warn(notice, StaleCountsWarning, stacklevel=3)
+        return score_candidates(self.network, model.feature_store, log)
 
     def staleness(self, time: Array) -> str | None:
         """A warning's text if the log ends well before these times, or else None."""
@@ -169,18 +203,19 @@ class Model:
         at: Time | None = None,
         top: int = 10,
         context: Mapping[str, object] | None = None,
+        target: str | None = None,
     ) -> list[Ranked]:
         """The best items among those with an event before `at`: by default, all that are known."""
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
-        user = as_id(user, "user")
+        user, objective = as_user(user, "user"), self.objective(target)
         entities = self.feature_store.entities
         code = entities.users.code_of(user)
         time = self._newest_for(code) + 1 if at is None else parse_time(at, self.schema)
         items = np.flatnonzero(self.dataset.first_seen < time)
         scores = score_items(
             self.network, self.feature_store, code, items, time, self.context_bag(context)
-        )
+        )[:, objective]
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
 
@@ -216,24 +251,20 @@ class Model:
         elif self.record.held_out_from is not None:
             unseen |= dataset.part == TEST
         unseen &= dataset.store.take(merged.given, dataset.order)
-        chosen = dataset.store.where(np.logical_and, unseen, dataset.is_sample)
-        if not len(chosen):
+        if not (unseen & dataset.is_sample).any():
             raise InputError(
                 "None of these events can be scored honestly: the model was trained or selected on "
                 f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
                 "evaluate on newer events."
             )
-        if frozen:
-            since = int(dataset.time.min(where=unseen, initial=NEVER))
-            if since <= self.learned_until:
-                raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
-            rows, label = FrozenTest.of(dataset, chosen, since).frozen
-        else:
-            rows, label = dataset.samples(chosen, TEST, store=dataset.store)
-        if few := too_few(label):
+        since = int(dataset.time.min(where=unseen, initial=NEVER)) if frozen else NEVER
+        if since <= self.learned_until:
+            raise InputError(f"{NO_TEST_PERIOD} Give only events newer than the model's log.")
+        held_out = HeldOut.among(dataset, unseen, since)
+        if few := too_few(held_out.samples.label):
             raise InputError(f"The events that the model has not learned have {few}. Give more.")
-        scores = score_rows(self.network, dataset.feature_store(self.spec), rows)
-        return summarise(rows.user, label, scores, dataset.clicks_among(unseen))
+        score = partial(score_objectives, self.network, dataset.feature_store(self.spec))
+        return held_out.evaluate(self.network, score, unseen_items(dataset))[0]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model folder all at once. Only an earlier model folder is ever replaced."""

@@ -52,6 +52,7 @@ class Batch(NamedTuple):
     history: JaggedHistory
     timing: Timing
     clicked: Tensor | None = None  # [clicks], of the candidates; it turns the auxiliary losses on
+    marks: Tensor | None = None  # [events, marks], as `FeatureSpec.history_marks` names them
 
     def to(self, device: torch.device) -> "Batch":
         return self if self.timing.time.device == device else _moved(self, device)

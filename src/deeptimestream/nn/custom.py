@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -68,3 +69,15 @@ class PaddedBase(nn.Module):
                 f"candidate: a tensor of shape [{rows}]."
             )
         return Output(logits.flatten())
+
+
+class PerObjective(nn.ModuleList):
+    """A copy for each objective, of a base that gives one logit."""
+
+    def forward(self, inputs: Inputs) -> Output:
+        return Output(torch.stack([base(inputs).logits for base in self], dim=1))
+
+
+def custom_base(make: MakeBase, sizes: Sizes) -> nn.Module:
+    bases = [PaddedBase(make(sizes._replace(objectives=1))) for _ in range(sizes.objectives)]
+    return PerObjective(bases) if len(bases) > 1 else bases[0]

@@ -9,7 +9,7 @@ from deeptimestream.nn.batch import Timing
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.units import SECOND
 
-HEAD = (200, 80, 1)  # the widths of the final perceptron, as in the DIEN paper
+HIDDEN = (200, 80)  # the widths within the final perceptron, as in the DIEN paper
 
 
 class Sizes(NamedTuple):
@@ -17,6 +17,12 @@ class Sizes(NamedTuple):
     item: int  # an item's embeddings, side by side
     side: int  # the profile's and the context's
     dense: int = 0  # numeric fields, as plain numbers
+    objectives: int = 1
+
+    @property
+    def head(self) -> tuple[int, ...]:
+        """The widths of the final perceptron, after its input."""
+        return (*HIDDEN, self.objectives)
 
 
 class Needs(NamedTuple):
@@ -90,7 +96,7 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
-    logits: Tensor  # [candidates]
+    logits: Tensor  # [candidates], or [candidates, objectives] if there are several
     loss: Tensor | float = 0.0  # auxiliary, added to the target loss
 
 

@@ -4,13 +4,16 @@ import torch
 from torch import nn
 
 from deeptimestream.features.entities import ITEM_TABLES, Vocabularies
+from deeptimestream.features.marks import MarkSpec
 from deeptimestream.features.spec import FORMAT_1_COUNTERS, FeatureSpec, counters_for, fields_of
 from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.batch import Batch
-from deeptimestream.nn.custom import BUILT_IN, CustomModules, PaddedBase
+from deeptimestream.nn.custom import BUILT_IN, CustomModules, custom_base
 from deeptimestream.nn.embeddings import Embeddings
 from deeptimestream.nn.inputs import Embedded, Inputs, Needs, Output, Sizes
 from deeptimestream.nn.losses import SoftmaxGuide
+from deeptimestream.nn.marks import HistoryMarks
+from deeptimestream.nn.position import PositionBias
 from deeptimestream.nn.stream.jump import all_counts
 from deeptimestream.nn.stream.stream import DYNAMICS, Shape, Stream
 from deeptimestream.nn.stream.whitening import Whitening
@@ -31,10 +34,11 @@ def feature_spec(
     labelled: bool,
     custom: CustomModules = BUILT_IN,
     format_1: bool = False,
+    marks: MarkSpec = MarkSpec(),  # noqa: B008
 ) -> FeatureSpec:
     """The spec of a new model with these settings, or the one that format 1 left unsaid."""
     needs = needs_of(settings, custom)
-    counters = counters_for(vocabularies, labelled, FORMAT_1_COUNTERS if format_1 else None)
+    counters = counters_for(vocabularies, labelled, marks, FORMAT_1_COUNTERS if format_1 else None)
     separate = {"auto": needs.separate_fields, "separate": True, "summed": False}[settings.fields]
     return FeatureSpec(
         fields=fields_of(vocabularies),
@@ -43,6 +47,8 @@ def feature_spec(
             c for c in counters if needs.counts and (c.is_personal or settings.item_stream)
         ),
         max_history=settings.max_history,
+        history=settings.history,
+        marks=marks,
         separate_histories=needs.separate_histories,
         feedback_delay=round(settings.feedback_delay * SECOND),
     )
@@ -64,8 +70,12 @@ class Network(nn.Module):
         self.embeddings = embeddings = Embeddings(spec, vocabularies, settings.embedding_size)
         item, profile = embeddings.width(*ITEM_TABLES), embeddings.width("profile")
         side = profile + embeddings.width("context")
-        sizes = Sizes(settings.embedding_size, item, side, embeddings.dense_width)
-        self.base = PaddedBase(custom.base(sizes)) if custom.base else BASES[settings.base](sizes)
+        sizes = Sizes(
+            settings.embedding_size, item, side, embeddings.dense_width, spec.marks.objectives
+        )
+        self.base = custom_base(custom.base, sizes) if custom.base else BASES[settings.base](sizes)
+        self.history_marks = HistoryMarks(spec, item) if spec.reads_history_marks else None
+        self.position_bias = PositionBias(places) if (places := spec.marks.positions) else None
         self.time_free_guide = SoftmaxGuide() if settings.time_free_guide else None
         self.stream = None
         if dynamics := DYNAMICS.get(settings.dynamics):
@@ -91,6 +101,8 @@ class Network(nn.Module):
         items = items or self.embeddings(batch.bags, *ITEM_TABLES)
         profile, context = (self.embeddings(batch.bags, table) for table in ("profile", "context"))
         inputs = Inputs.of(items, profile, context, batch.history, batch.timing, batch.clicked)
+        if self.history_marks is not None:
+            inputs = inputs._replace(history=self.history_marks(inputs.history, batch.marks))
         enhanced, guide_loss = (inputs, 0.0) if self.stream is None else self.stream(inputs)
         if self.time_free_guide is not None and inputs.auxiliary is not None:
             scale = inputs.windows.length.clamp(min=1).rsqrt()[:, None]

@@ -1,21 +1,22 @@
 """From staged events and side tables to an `EventLog`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
-from deeptimestream.log.attributes import looked_up, refuse_changes
+from deeptimestream.log.attributes import BEFORE, Statements, ticks
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.schema import Kind, Schema
+from deeptimestream.log.schema import ANONYMOUS, Schema
+from deeptimestream.reading.marks import read_marks
 from deeptimestream.reading.parsing import cells
-from deeptimestream.reading.parsing.kinds import decimal_mark, typed
+from deeptimestream.reading.parsing.kinds import decimal_mark, typed, vector_size
 from deeptimestream.reading.side_tables import SideTable
+from deeptimestream.reading.statements import stated_by
 from deeptimestream.reading.workspace import Spool, Workspace
 from deeptimestream.storage.arrow import positions_in
 
@@ -23,14 +24,6 @@ _SAMPLE_VALUES = 5_000
 _DISTINCT_IDS = """
     SELECT id FROM (SELECT DISTINCT id FROM events UNION SELECT id FROM side) ORDER BY id"""
 _CODES = "SELECT row, code FROM events JOIN ids USING (id)"
-# A few spellings of each one's value are enough to tell whether it changes.
-_VALUES_GIVEN = """
-    SELECT code, value, last FROM (
-        SELECT code, value, min(time) AS first, max(time) AS last
-        FROM events WHERE value IS NOT NULL GROUP BY ALL)
-    QUALIFY row_number() OVER (PARTITION BY code ORDER BY first, value) <= 4
-        OR row_number() OVER (PARTITION BY code ORDER BY last DESC, value) <= 4
-    ORDER BY first, value"""
 _SAMPLE = f"""
     SELECT value FROM (SELECT DISTINCT value FROM cells WHERE value IS NOT NULL)
     ORDER BY hash(value) LIMIT {_SAMPLE_VALUES}"""
@@ -42,16 +35,19 @@ class NumberedIds:
 
     ids: pa.Array
     codes: np.ndarray  # each event's position in `ids`
-    texts: dict[str, pa.Array]  # attributes, a row for each id
     side: SideTable | None
-    on_events: dict[str, pa.Table]  # the values that events give: `code`, `value` and `last` time
+    undated: dict[str, pa.Array]  # attributes as text, a row for each id
+    dated: dict[str, list[Statements]]  # as text too, from the events and from the side table
 
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.undated, *self.dated})
 
-class KnownLog(NamedTuple):
-    """The log of the model that rows are read for."""
-
-    log: EventLog
-    are_events: bool  # or else candidates, which cannot add to what is known
+    def texts(self, name: str) -> pa.Array:
+        """The attribute's cells: one for each id, or for each run of its rows with one value."""
+        parts = [p.value.filter(p.starts_of_runs()) for p in self.dated.get(name, ())]
+        parts = [self.undated[name], *parts] if name in self.undated else parts
+        return pa.concat_arrays([part for part in parts if part.type == parts[0].type])
 
 
 def number_entities(
@@ -66,24 +62,35 @@ def number_entities(
     for batch in space.query(_CODES, events=events.reader(id=owner), ids=numbered):
         codes[batch["row"].to_numpy()] = batch["code"].to_numpy()
 
-    texts, on_events = {}, {}
-    if side:
+    undated, dated = {}, {}
+    if side and side.since is None:
         rows = pc.index_in(ids, side.ids)
-        texts = {name: column.take(rows) for name, column in side.texts.items()}
-    for field in events.schema.names:
-        if field.startswith(f"{owner}:"):
-            name = field.partition(":")[2]
-            on_events[name] = given = _values_given(space, events, field, codes)
-            earliest = given["value"].take(pc.index_in(numbered["code"], given["code"]))
-            earliest = earliest.combine_chunks()
-            texts[name] = pc.coalesce(texts[name], earliest) if name in texts else earliest
-    return NumberedIds(ids, codes, texts, side, on_events)
+        undated = {name: column.take(rows) for name, column in side.texts.items()}
+    elif side and side.since is not None:
+        code, since = positions_in(ids, side.ids), ticks(side.since, BEFORE)
+        dated = {name: [Statements(code, since, column)] for name, column in side.texts.items()}
+    return NumberedIds(ids, codes, side, undated, dated)
+
+
+def with_statements(
+    space: Workspace, events: Spool, entities: NumberedIds, features: Iterable[str], schema: Schema
+) -> NumberedIds:
+    """`entities`, with the values that the events give to these attributes of theirs."""
+    dated = dict(entities.dated)
+    for feature in features:
+        name = feature.partition(":")[2]
+        stated = stated_by(space, events, feature, entities.codes, schema)
+        if len(entities.ids) and entities.ids[0].as_py() == ANONYMOUS:  # nobody in particular
+            stated = stated.take(np.flatnonzero(stated.code))
+        dated[name] = [*dated.get(name, ()), stated]
+    return replace(entities, dated=dated)
 
 
 def refuse_unmatched(owner: str, entities: NumberedIds, side: SideTable) -> None:
     active = np.zeros(len(entities.ids), bool)
     active[entities.codes] = True
-    if len(entities.ids) == active.sum() + len(side.ids):
+    is_anonymous = active.sum() == 1 and entities.ids[entities.codes[0]].as_py() == ANONYMOUS
+    if not is_anonymous and len(entities.ids) == active.sum() + len(side.ids.unique()):
         example = entities.ids[entities.codes[0]]
         raise InputError(
             f"No id in {side.name} matches the events: it has {cells.quoted(side.ids[0])} where "
@@ -104,53 +111,59 @@ def assemble(
     users: NumberedIds,
     items: NumberedIds,
     schema: Schema,
-    known: KnownLog | None = None,
+    on_rows: Sequence[str] = (),
 ) -> EventLog:
-    """Build the log. With no `known` log it is for training, and records its decimal marks."""
-    marks = {}
-    for feature, kind in schema.feature_kinds.items():
+    """Build the log. Its schema gains the decimal marks and the vector sizes that were found.
+
+    The attributes in `on_rows`, as in "item:price", stay on their rows, beside the context.
+    """
+    entities, decimals = {"user": users, "item": items}, dict(schema.decimal_marks)
+    numeric = [feature for feature, kind in schema.feature_kinds.items() if kind == "numeric"]
+    for feature in (*numeric, *(f"outcome:{name}" for name in schema.outcomes)):
         owner, _, name = feature.partition(":")
-        if kind == "numeric":
-            texts = {"user": users, "item": items}[owner].texts if owner != "context" else {}
-            column = events.reader(value=feature) if owner == "context" else texts.get(name)
-            if column is not None and (mark := decimal_mark(sample_values(space, column))):
-                marks[feature] = mark
-    learned: dict[str, object] = {"decimal_marks": schema.decimal_marks | marks}
-    if known is None:
-        learned["overruled"] = (*_overruled("user", users), *_overruled("item", items))
-    with_marks = schema.model_copy(update=learned)
+        column = events.reader(value=feature) if feature in events.schema.names else None
+        if owner in entities and name in entities[owner].names:
+            column = entities[owner].texts(name)
+        if column is not None and (mark := decimal_mark(sample_values(space, column))):
+            decimals[feature] = mark
+    sizes = dict(schema.vector_sizes)
+    schema = schema.model_copy(update={"decimal_marks": decimals})
+
+    def read(feature: str, texts: pa.Array) -> pa.Array:
+        (owner, _, name), kind = feature.partition(":"), schema.feature_kinds[feature]
+        where = f"{owner.title()} column {name!r}"
+        values = typed(texts, kind, schema.decimal_of(feature), where)
+        if kind == "vector" and (size := vector_size(values, sizes.get(feature), where)):
+            sizes[feature] = size
+        return values
+
+    tables, changes = {}, {}
+    for owner, each in entities.items():
+        names, absent = getattr(schema, f"{owner}_attributes"), pa.nulls(len(each.ids), pa.string())
+        undated = {name: read(f"{owner}:{name}", each.undated.get(name, absent)) for name in names}
+        tables[owner] = cells.table_of(undated, len(each.ids))
+        for name in names.keys() & each.dated.keys():
+            feature = f"{owner}:{name}"
+            parts = [part._replace(value=read(feature, part.value)) for part in each.dated[name]]
+            parts = [part.take(np.flatnonzero(part.value.is_valid())) for part in parts]
+            if any(len(part.code) for part in parts):
+                changes[feature] = Statements.of(parts)
+    fields = {name: f"context:{name}" for name in schema.context} | {f: f for f in on_rows}
+    context = _row_features(space, events, fields, read)
     return EventLog(
         user_ids=users.ids,
         item_ids=items.ids,
         user=users.codes,
         item=items.codes,
         time=_column(space, events, "time"),
-        label=_column(space, events, "label") if schema.labelled else None,
-        context=_context(space, events, with_marks),
-        user_attributes=_attributes("user", users, with_marks, known),
-        item_attributes=_attributes("item", items, with_marks, known),
-        schema=schema if known else with_marks,
+        label=_column(space, events, "label") if schema.has_label_column else None,
+        context=context,
+        user_attributes=tables["user"],
+        item_attributes=tables["item"],
+        schema=schema.model_copy(update={"vector_sizes": sizes}),
+        marks=read_marks(space, events, schema),
+        changes=dict(sorted(changes.items())),
     )
-
-
-def _overruled(owner: str, entities: NumberedIds) -> Iterator[str]:
-    """The attributes in which the side table differs from the events."""
-    for name, given in entities.on_events.items():
-        if entities.side and name in entities.side.texts:
-            chosen = entities.texts[name].take(given["code"])
-            if pc.any(pc.not_equal(chosen, given["value"])).as_py():
-                yield f"{owner}:{name}"
-
-
-def _values_given(space: Workspace, events: Spool, field: str, codes: np.ndarray) -> pa.Table:
-    """The distinct values that events give each user or item, earliest first."""
-    rows = events.reader(value=field, time="time")
-    coded = pa.RecordBatchReader.from_batches(
-        rows.schema.append(pa.field("code", pa.int32())),
-        (batch.append_column("code", pa.array(codes[batch["row"].to_numpy()])) for batch in rows),
-    )
-    layout = pa.schema([("code", pa.int32()), ("value", pa.string()), ("last", pa.int64())])
-    return pa.Table.from_batches(space.query(_VALUES_GIVEN, events=coded), layout)
 
 
 def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:
@@ -158,66 +171,20 @@ def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:
     return space.store.join([chunk.to_numpy()] for chunk in chunks)[0]
 
 
-def _context(space: Workspace, events: Spool, schema: Schema) -> pa.Table:
-    if not schema.context:
-        return cells.table_of({}, events.rows)
-    fields = {name: f"context:{name}" for name in schema.context}
-    marks = {name: schema.mark_of(field) for name, field in fields.items()}
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        for batch in events.batches(list(fields.values())):
-            columns = {
-                name: typed(batch[fields[name]], kind, marks[name], f"Context column {name!r}")
-                for name, kind in schema.context.items()
-            }
-            yield pa.record_batch(columns)
-
-    layout = pa.schema([(name, cells.ARROW_TYPES[kind]) for name, kind in schema.context.items()])
-    return space.store.table(layout, batches())
-
-
-def _attributes(
-    owner: str, entities: NumberedIds, schema: Schema, known: KnownLog | None
+def _row_features(
+    space: Workspace,
+    events: Spool,
+    fields: Mapping[str, str],
+    read: Callable[[str, pa.Array], pa.Array],
 ) -> pa.Table:
-    kinds: Mapping[str, Kind] = getattr(schema, f"{owner}_attributes")
-    columns = {name: _attribute(owner, name, entities, schema, known) for name in kinds}
-    return cells.table_of(columns, len(entities.ids))
-
-
-def _attribute(
-    owner: str, name: str, entities: NumberedIds, schema: Schema, known: KnownLog | None
-) -> pa.Array:
-    """A value for each id. Rows that give an id another value than it has are refused."""
-    feature, ids, side = f"{owner}:{name}", entities.ids, entities.side
-
-    def read(texts: pa.Array) -> pa.Array:
-        where = f"{owner.title()} column {name!r}"
-        return typed(texts, schema.feature_kinds[feature], schema.mark_of(feature), where)
-
-    values = read(entities.texts.get(name, pa.nulls(len(ids), pa.string())))
-    in_table = side.texts.get(name) if side else None
-    settled = np.zeros(len(ids), dtype=bool)  # ids whose value is not the events' to give
-    if known and name in entities.texts:
-        old_ids, table = (getattr(known.log, f"{owner}_{part}") for part in ("ids", "attributes"))
-        old = looked_up(ids, old_ids, table[name])
-        if side and in_table is not None:
-            refuse_changes(
-                owner, name, side.ids, looked_up(side.ids, old_ids, table[name]), read(in_table)
-            )
-        values = pc.coalesce(old, values)
-        if known.are_events or feature in schema.overruled:
-            settled = old.is_valid().to_numpy(zero_copy_only=False)
-        if not known.are_events:
-            values = pc.if_else(positions_in(old_ids, ids) >= 0, old, values)
-    elif side and in_table is not None:  # in training, the table overrules the events
-        settled = pc.is_in(ids, side.ids.filter(in_table.is_valid())).to_numpy(zero_copy_only=False)
-    if (given := entities.on_events.get(name)) is not None:
-        code, last = given["code"].to_numpy(), given["last"].to_numpy()
-        # A model's own training rows may disagree with its log, and must still be readable.
-        checked = ~settled[code]
-        if known and feature not in schema.overruled:
-            checked |= last > known.log.period.end
-        given = given.filter(checked)
-        code, texts = given["code"].combine_chunks(), given["value"].combine_chunks()
-        refuse_changes(owner, name, ids.take(code), values.take(code), read(texts), may_add=False)
-    return values
+    """A column for each name in `fields`, from the feature that it maps to."""
+    if not fields:
+        return cells.table_of({}, events.rows)
+    batches = (
+        pa.record_batch({name: read(feature, batch[feature]) for name, feature in fields.items()})
+        for batch in events.batches(list(fields.values()))
+    )
+    types = {
+        name: read(feature, pa.array([], pa.string())).type for name, feature in fields.items()
+    }
+    return space.store.table(pa.schema(types), batches)

@@ -13,15 +13,26 @@ _MAX_CHANGE_RATIO = 0.1  # of actual to expected changes, below which it follows
 
 
 def check_training_log(log: EventLog) -> None:
-    if log.label is None:
+    if vectors := [name for name, kind in log.schema.context.items() if kind == "vector"]:
+        raise InputError(
+            f"--context {vectors[0]} holds vectors, which belong in --items or --users. Pass "
+            f"--multi {vectors[0]} if they are tags."
+        )
+    if (weight := log.mark("weight")) is not None and not weight.any():
+        raise InputError(f"--weight-col {log.schema.columns['weight']} is 0 in every row.")
+    if not log.schema.labelled:
+        if log.schema.positions:
+            raise InputError(
+                "--position-col needs a log of impressions: a sampled negative has no position."
+            )
         for name in log.schema.context:
             if name in log.schema.item_attributes or _is_item_property(log, name):
                 raise InputError(
                     f"--context {name} is a property of the item. Sampled negatives inherit their "
                     "positive's context, so it would give the answer away. Put it in the --items "
-                    "table instead."
+                    "table, or name it in --item-columns instead."
                 )
-    elif log.schema.click_if and log.label.min() == log.label.max():
+    elif log.schema.click_if and log.label is not None and log.label.min() == log.label.max():
         raise InputError(
             f"--click-if {log.schema.click_if!r} holds for {'every' if log.label[0] else 'no'} "
             "row. Check it against the column's values."

@@ -1,5 +1,6 @@
 """What was understood of a log, for people and for programs."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 
@@ -8,14 +9,18 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.period import time_cuts
+from deeptimestream.log.repeats import typed_items
 from deeptimestream.log.schema import Kind, Schema
-from deeptimestream.reading.formats.sheet import BATCH_ROWS
+from deeptimestream.reading.event_types import suggested_options
+from deeptimestream.reading.formats.sheet import BATCH_ROWS, listed
 from deeptimestream.reading.parsing.cells import quoted
 from deeptimestream.reading.parsing.times import zone
 from deeptimestream.reading.workspace import workspace
+from deeptimestream.storage.arrays import changes
+from deeptimestream.storage.arrow import plain
+from deeptimestream.storage.columns import in_memory
 from deeptimestream.storage.disk import store_for
-from deeptimestream.units import DAY, HOUR, MINUTE, SECOND
+from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, format_duration
 
 _STEPS = {"day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
 _TIME_FORMAT = "%Y-%m-%d %H:%M"
@@ -58,7 +63,12 @@ class Description(BaseModel):
     users: int  # with events
     items: int
     clicks: int
-    click_rate: float | None  # None in a log of clicks alone
+    click_rate: float | None  # None in a log of clicks alone; by weight, if there are weights
+    anonymous: int  # events with no user
+    types: dict[str, int]  # events of each
+    attribution: dict[str, int]  # for each target, the impressions that it labels
+    open_impressions: int  # whose attribution window is still open at the log's end
+    changing: dict[str, int]  # for each attribute, how often it gets a new value
     start: datetime
     end: datetime
     strays: Strays | None
@@ -74,11 +84,27 @@ class Description(BaseModel):
     def _lines(self) -> Iterator[tuple[str, str | None]]:
         schema = self.understood
         yield "Events", f"{self.events:,}, of {self.users:,} users and {self.items:,} items"
+        if self.anonymous:
+            yield "Anonymous", f"{self.anonymous:,} events have no user, and so no history"
+        if not schema.has_several_labels:
+            yield "Types", _counts(self.types)
         if self.click_rate is None:
-            yield "Clicks", "every row; negatives are sampled"
+            which = " and ".join(schema.targets) or "every row"
+            yield "Targets" if schema.targets else "Clicks", f"{which}; negatives are sampled"
         else:
             rule = f", where {schema.click_if}" if schema.click_if else ""
-            yield "Clicks", f"{self.clicks:,} ({self.click_rate:.1%}){rule}"
+            rate = f"{self.click_rate:.1%}{' by weight' * ('weight' in schema.columns)}"
+            yield "Clicks", f"{self.clicks:,} ({rate}){rule}"
+        if self.attribution:
+            within = f", within {format_duration(schema.attribution_window)}"
+            yield "Labels", _counts(self.attribution) + within * (not schema.has_several_labels)
+        if self.open_impressions:
+            yield "Still open", f"{self.open_impressions:,} impressions are too new to have a label"
+        for column, types in schema.likely_types.items():
+            yield "Event types?", (
+                f"{quoted(column)} holds {listed(types)}, which all count alike. To tell them "
+                f"apart, add {shlex.join(suggested_options(column, types))}"
+            )  # fmt: skip
         if schema.keep_if:
             yield "Left out", f"{schema.filtered_rows:,} rows that fail {schema.keep_if}"
         if schema.repeated_rows:
@@ -102,8 +128,10 @@ class Description(BaseModel):
         yield "Times", ", ".join(filter(None, [schema.date_order, schema.time_unit]))
         yield "Columns", ", ".join(f"{role} = {name}" for role, name in schema.columns.items())
         yield "Context", _by_kind(schema.context)
+        yield "Outcomes", ", ".join(schema.outcomes)
         yield "User features", _by_kind(schema.user_attributes)
         yield "Item features", _by_kind(schema.item_attributes)
+        yield "Changes of value", _counts(self.changing)
         for table, names in schema.ignored.items():
             yield f"Ignored in {table}", ", ".join(names)
         yield "Cannot train", self.leak
@@ -120,21 +148,62 @@ def describe(
     log: EventLog, *, short: bool = False, split: bool = True, memory_limit: str | None = None
 ) -> Description:
     """Summarise a log. `short` leaves out the details, which have to group all its events."""
-    clicks = len(log) if log.label is None else int(np.count_nonzero(log.label))
-    active = _present(log.user, len(log.user_ids))
+    schema, labels = log.schema, log.labels
+    active, anonymous = _present(log.user, len(log.user_ids)), 0
+    is_row = labels.is_row
+    if log.anonymous is not None:
+        active[log.anonymous] = False
+        anonymous = int(((log.user == log.anonymous) & is_row).sum())
+    clicked, rate, weight = labels.of(0), None, log.mark("weight")
+    if schema.labelled:
+        rows = labels.is_impression
+        shown, hits = (
+            m.sum() if weight is None else weight.sum(where=m, dtype=float) for m in (rows, clicked)
+        )
+        rate = float(hits / shown) if shown else 0.0
+    targets = schema.targets if schema.labelled else ()
     return Description(
-        events=len(log),
+        events=int(is_row.sum()),
+        anonymous=anonymous,
+        types=_by_type(log),
+        attribution={name: int(labels.of(n).sum()) for n, name in enumerate(targets)},
+        open_impressions=int((labels.is_impression & labels.is_open(log.time)).sum()),
+        changing=_changing(log),
         users=int(active.sum()),
         items=int(_present(log.item, len(log.item_ids)).sum()),
-        clicks=clicks,
-        click_rate=None if log.label is None else clicks / len(log),
+        clicks=int(clicked.sum()),
+        click_rate=rate,
         start=_datetime(log.period.start, log.schema),
         end=_datetime(log.period.end, log.schema),
         strays=find_strays(log),
         split=_split(log) if split else None,
         understood=log.schema,
-        details=None if short else _details(log, active, memory_limit),
+        details=None if short else _details(log, active, is_row, memory_limit),
     )
+
+
+def _by_type(log: EventLog) -> dict[str, int]:
+    names, code = log.schema.types, log.mark("type")
+    if code is None:
+        return {}
+    blocks = store_for(len(log)).blocks(len(log))
+    counts = np.sum([np.bincount(code[b].astype(np.int8), minlength=len(names)) for b in blocks], 0)
+    return dict(zip(names, counts.tolist(), strict=True))
+
+
+def _changing(log: EventLog) -> dict[str, int]:
+    counts = {}
+    for feature, stated in log.changes.items():
+        owner, _, name = feature.partition(":")
+        undated = plain(getattr(log, f"{owner}_attributes")[name])
+        effective = stated.effective(undated)
+        is_first = changes(effective.code) & np.asarray(undated.take(effective.code).is_null())
+        counts[name] = int((~is_first).sum())
+    return {name: count for name, count in counts.items() if count}
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
 def find_strays(log: EventLog) -> Strays | None:
@@ -153,24 +222,29 @@ def find_strays(log: EventLog) -> Strays | None:
 
 
 def _split(log: EventLog) -> Split:
-    valid, test = (_datetime(cut, log.schema) for cut in time_cuts(log.time, store_for(len(log))))
+    valid, test = (_datetime(cut, log.schema) for cut in log.labels.cuts)
     return Split(valid_from=valid, test_from=test)
 
 
-def _details(log: EventLog, active: np.ndarray, memory_limit: str | None) -> Details:
+def _details(
+    log: EventLog, active: np.ndarray, is_row: np.ndarray, memory_limit: str | None
+) -> Details:
     clicks = np.zeros(len(log.user_ids), np.int64)
     step = 0
     for start in range(0, len(log), BATCH_ROWS):
         rows = slice(start, start + BATCH_ROWS)
-        np.add.at(clicks, log.user[rows], 1 if log.label is None else log.label[rows].astype(int))
+        np.add.at(clicks, log.user[rows], log.labels.is_click[rows].astype(int))
         step = np.gcd.reduce(log.time[rows] - log.time[0], initial=step)
-    events = pa.table({"user": log.user, "time": log.time, "item": log.item})
+    events = pa.table({"user": log.user, "time": log.time, "item": typed_items(log, in_memory)})
+    if log.anonymous is not None or log.schema.has_several_labels:
+        events = events.filter((log.user != log.anonymous) & is_row)
     with workspace(memory_limit=memory_limit) as space:
         ties, duplicates = (
-            len(log) - sum(batch[0][0].as_py() for batch in space.query(_DISTINCT, events=columns))
+            len(events)
+            - sum(batch[0][0].as_py() for batch in space.query(_DISTINCT, events=columns))
             for columns in (events.drop_columns("item"), events)
         )
-    clicks = clicks[active]
+    clicks = clicks[active] if active.any() else np.zeros(1, np.int64)
     median, p90 = np.quantile(clicks, [0.5, 0.9], method="inverted_cdf")
     return Details(
         resolution=next((name for name, size in _STEPS.items() if step % size == 0), "microsecond"),

@@ -21,7 +21,7 @@ from deeptimestream.storage.arrays import Array
 
 _REPEATED_IDS = """
     SELECT row, first FROM (
-        SELECT row, first_value(row) OVER (PARTITION BY id ORDER BY time, row) AS first
+        SELECT row, first_value(row) OVER (PARTITION BY id, type ORDER BY time, row) AS first
         FROM events WHERE id IS NOT NULL)
     WHERE row <> first"""
 _MAX_REUSED_IDS = 1 / 3  # share of the rows, past which the column is not an event's id
@@ -35,6 +35,9 @@ def distinct_events(
     """`log`, which holds the staged rows, without those that repeat an event."""
     rows, joined = log, None
     source = np.repeat(_tables(files), staged.sizes) if log.schema.count_copies else None
+    if source is None and log.anonymous is not None:
+        table = np.repeat(_tables(files), staged.sizes).astype(np.int64)
+        source = np.where(log.user == log.anonymous, table, np.arange(len(log)))
     if names := [roles.event_id for roles in files if roles.event_id]:
         joined = _join_by_event_id(space, staged.events, log, strict)
     if joined:
@@ -76,7 +79,9 @@ def _join_by_event_id(
     Unless `strict`, None if the column turns out not to identify events, as a page view's id.
     """
     layout = pa.schema([("row", pa.int64()), ("first", pa.int64())])
-    found = space.query(_REPEATED_IDS, events=events.reader(id="event_id", time="time"))
+    rows = events.reader(id="event_id", time="time", **{"type": "type"} if log.schema.types else {})
+    sql = _REPEATED_IDS if log.schema.types else _REPEATED_IDS.replace(", type", "")
+    found = space.query(sql, events=rows)
     row, first = (column.to_numpy() for column in pa.Table.from_batches(found, layout).columns)
     reused = np.flatnonzero((log.user[row] != log.user[first]) | (log.item[row] != log.item[first]))
     if not strict and len(reused) > _MAX_REUSED_IDS * len(log):
@@ -92,9 +97,13 @@ def _join_by_event_id(
     kept = np.ones(len(log), dtype=bool)
     kept[row] = False
     if log.label is not None and len(row):
-        label = space.store.copy(log.label)
-        label[first[log.label[row] == 1]] = 1
+        label, upgrades = space.store.copy(log.label), log.label[row] > log.label[first]
+        label[first[upgrades]] = 1
         log = replace(log, label=label)
+        if log.marks is not None:  # the weight and the outcomes go with the label
+            marks = space.store.copy(log.marks)
+            marks[first[upgrades]] = log.marks[row[upgrades]]
+            log = replace(log, marks=marks)
     return log, kept
 
 

@@ -1,21 +1,21 @@
 """Files for a trained model, read the way its training log was."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.schema import Schema
-from deeptimestream.reading.assembly import KnownLog, assemble, number_entities
+from deeptimestream.reading.assembly import assemble, number_entities, with_statements
+from deeptimestream.reading.categories import without_overruled
 from deeptimestream.reading.distinct import distinct_events
 from deeptimestream.reading.formats.sheet import Sheet
 from deeptimestream.reading.parsing.columns import as_labels, as_text
 from deeptimestream.reading.parsing.names import key, known_keys
 from deeptimestream.reading.roles import Roles, later_roles
-from deeptimestream.reading.side_tables import SideTable, read_side_table
+from deeptimestream.reading.side_tables import read_side_table
 from deeptimestream.reading.sources import Source, folder_for, open_sheets, open_tables
-from deeptimestream.reading.staging import Staged, stage
-from deeptimestream.reading.workspace import Workspace, workspace
+from deeptimestream.reading.staging import stage
+from deeptimestream.reading.workspace import Spool, workspace
 
 
 def read_more(
@@ -25,12 +25,8 @@ def read_more(
     *,
     items: Source | None = None,
     users: Source | None = None,
-    anew: bool = False,
 ) -> EventLog:
-    """Newer events, of which there may be none.
-
-    Their attributes must agree with a `known` log, unless they are to train a model `anew`.
-    """
+    """Newer events, of which there may be none, for a model whose log is `known`."""
     tables = open_tables(source, users, items, known_keys(schema.columns.values()))
     sides = {
         owner: read_side_table(tables[owner], owner, schema, list(kinds))
@@ -38,13 +34,23 @@ def read_more(
         if tables[owner]
     }
     logs = [later_roles(sheet, schema) for sheet in tables["event"]]
-    if not schema.labelled:
+    if not (schema.labelled or schema.types):
         logs = [_without_label(roles, schema) for roles in logs]
-    if anew:
-        known, logs = None, [_without_overruled(roles, schema) for roles in logs]
     with workspace(folder_for(source)) as space:
-        staged = stage(space, logs, schema)
-        log = _assemble(space, staged, sides, None if known is None else KnownLog(known, True))
+        events, schema, _ = staged = stage(space, logs, schema)
+        owners = [
+            with_statements(
+                space,
+                events,
+                number_entities(space, events, owner, sides.get(owner)),
+                _attributes_in(events, owner),
+                schema,
+            )
+            for owner in ("user", "item")
+        ]
+        log = without_overruled(
+            replace(assemble(space, events, owners[0], owners[1], schema), schema=schema), known
+        )
         strict = "eventid" not in map(key, schema.ignored.get("events", ()))
         return distinct_events(space, staged, logs, log, strict)
 
@@ -54,28 +60,22 @@ def candidate_sheets(source: Source, schema: Schema) -> list[Sheet]:
 
 
 def read_candidates(source: Source, schema: Schema, known: EventLog | None = None) -> EventLog:
-    """Rows to score, as an unlabelled log in the same order."""
-    unlabelled = {"labelled": False, "no_label": True, "click_if": None, "keep_if": None}
-    schema = schema.model_copy(update=unlabelled)
+    """Rows to score, as an unlabelled log in the same order.
+
+    Any attributes that they give are columns of its `context`, named as in "item:price".
+    """
+    schema = schema.for_candidates()
     sheets = candidate_sheets(source, schema)
     logs = [replace(later_roles(sheet, schema), event_id=None) for sheet in sheets]
     with workspace(folder_for(source)) as space:
-        staged = stage(space, logs, schema)
-        return _assemble(space, staged, {}, None if known is None else KnownLog(known, False))
+        events, schema, _ = stage(space, logs, schema)
+        users, items = (number_entities(space, events, owner, None) for owner in ("user", "item"))
+        given = _attributes_in(events, "user") + _attributes_in(events, "item")
+        return without_overruled(assemble(space, events, users, items, schema, given), known)
 
 
-def _assemble(
-    space: Workspace, staged: Staged, sides: Mapping[str, SideTable], known: KnownLog | None
-) -> EventLog:
-    users, items = (
-        number_entities(space, staged.events, owner, sides.get(owner)) for owner in ("user", "item")
-    )
-    return assemble(space, staged.events, users, items, staged.schema, known)
-
-
-def _without_overruled(roles: Roles, schema: Schema) -> Roles:
-    features = {f: column for f, column in roles.features.items() if f not in schema.overruled}
-    return replace(roles, features=features)
+def _attributes_in(events: Spool, owner: str) -> list[str]:
+    return [name for name in events.schema.names if name.startswith(f"{owner}:")]
 
 
 def _without_label(roles: Roles, schema: Schema) -> Roles:

@@ -1,6 +1,6 @@
 """Candidates as they were given, to be written back with their scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -24,13 +24,21 @@ def rows_as_given(source: Source, schema: Schema) -> pa.Table:
     return _stack([store.table(*alike) for alike in groupby(batches, attrgetter("schema"))])
 
 
-def with_scores(rows: pa.Table, scores: Array) -> pa.Table:
-    if "score" in rows.column_names:  # kept, under a name that is free
-        old = "previous_score"
-        while old in rows.column_names:
-            old = f"previous_{old}"
-        rows = rows.rename_columns({"score": old})
-    return rows.append_column("score", [scores])
+def with_scores(rows: pa.Table, scores: Mapping[str, Array]) -> pa.Table:
+    """`scores` are by objective. The first is `score`, and each of several is `score_<name>`."""
+    for name, column in score_columns(scores).items():
+        if name in rows.column_names:  # kept, under a name that is free
+            old = f"previous_{name}"
+            while old in rows.column_names:
+                old = f"previous_{old}"
+            rows = rows.rename_columns({name: old})
+        rows = rows.append_column(name, [column])
+    return rows
+
+
+def score_columns(scores: Mapping[str, Array]) -> dict[str, Array]:
+    each = {f"score_{name}": column for name, column in scores.items() if len(scores) > 1}
+    return {"score": next(iter(scores.values()))} | each
 
 
 def _batches(sheet: Sheet) -> Iterator[pa.RecordBatch]:

@@ -1,4 +1,4 @@
-"""Tables of user or item attributes, with one row for each id."""
+"""Tables of user or item attributes, with a row for each id, or for each id and time."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,13 @@ from deeptimestream.log.schema import Kind, Schema
 from deeptimestream.reading.formats.sheet import Sheet, listed
 from deeptimestream.reading.limits import MAX_SIDE_COLUMN_BYTES
 from deeptimestream.reading.parsing.cells import quoted
-from deeptimestream.reading.parsing.columns import as_ids, as_number_text, as_text
-from deeptimestream.reading.parsing.names import feature_name, key
+from deeptimestream.reading.parsing.columns import as_feature, as_ids, as_number_text
+from deeptimestream.reading.parsing.names import feature_name, key, spellings
+from deeptimestream.reading.parsing.times import read_times
+from deeptimestream.storage.arrays import Array
 
+_VALID_FROM = ("valid_from", "effective_from")
+_SINCE = ":since"  # no feature can have this name
 _NAMELESS = ("unnamed_", "index_level_")  # a data frame's index, or an empty margin
 
 
@@ -26,6 +30,7 @@ class SideTable:
     kinds: Mapping[str, Kind]  # where the layout knows them
     ignored: list[str]
     chosen: bool  # by the user or a layout, so none of the columns is to be dropped
+    since: Array | None = None  # from when each row holds, if the table has a history of values
 
 
 def read_side_table(
@@ -39,29 +44,56 @@ def read_side_table(
     for sheet in sheets:
         id_column = _id_column(sheet, owner, schema)
         headers = _features(sheet, owner, id_column, wanted)
-        used = [id_column, *headers.values()]
+        dated_by = _time_column(sheet, id_column, schema)
+        headers = {name: header for name, header in headers.items() if header != dated_by}
+        used = [id_column, *headers.values(), *filter(None, [dated_by])]
         ignored += [column for column in sheet.columns if column not in used]
         for rows in sheet.batches(used):
             texts = {
-                name: rows.read(header, as_number_text if name in numbers else as_text)
+                name: rows.read(header, as_number_text if name in numbers else as_feature)
                 for name, header in headers.items()
             }
-            sizes.update({name: column.nbytes for name, column in texts.items()})
+            sizes.update(
+                {n: cells.nbytes for n, cells in texts.items() if cells.type == pa.string()}
+            )
             if huge := [name for name in texts if sizes[name] > MAX_SIDE_COLUMN_BYTES]:
                 raise InputError(
                     f"{sheet.name} has more than {MAX_SIDE_COLUMN_BYTES >> 20:,} MiB of text in "
                     f"{listed(huge)}, the limit. Name the other columns with --{owner}-columns."
                 )
+            if dated_by:
+                texts[_SINCE] = rows.read(dated_by, lambda column: read_times(column, schema))
             parts.append(pa.table({"": rows.read(id_column, as_ids), **texts}))
     name = sheets[0].name
     if not parts:
         raise InputError(f"{name} has no rows. Fill it, or leave out --{owner}s.")
-    table = pa.concat_tables(parts, promote_options="default")
+    try:
+        table = pa.concat_tables(parts, promote_options="default")
+    except pa.ArrowTypeError:
+        raise InputError(f"Give the vectors of --{owner}s in files of one format.") from None
     ids, *columns = (column.combine_chunks() for column in table.columns)
-    _refuse_repeats(name, owner, ids)
     texts = dict(zip(table.column_names[1:], columns, strict=True))
+    since = texts.pop(_SINCE).fill_null(0).to_numpy() if _SINCE in texts else None
+    _refuse_repeats(name, owner, ids, since)
     kinds = {**sheets[0].kinds, **(sheets[0].allowed or {})}
-    return SideTable(name, ids, texts, kinds, list(dict.fromkeys(ignored)), wanted is not None)
+    ignored = list(dict.fromkeys(ignored))
+    return SideTable(name, ids, texts, kinds, ignored, wanted is not None, since)
+
+
+def _time_column(sheet: Sheet, id_column: str, schema: Schema) -> str | None:
+    """The column that says from when a row holds. Other times are attributes, unless ids repeat."""
+    if column := next(filter(None, map(sheet.find, _VALID_FROM)), None):
+        return column
+    if not (column := next(filter(None, map(sheet.find, _times(schema))), None)):
+        return None
+    ids = [rows.read(id_column, as_ids) for rows in sheet.batches([id_column])]
+    ids = pa.chunked_array(ids, pa.string())
+    return column if len(ids.unique()) < len(ids) else None
+
+
+def _times(schema: Schema) -> list[str]:
+    usual = [name for level in spellings("time") for name in sorted(level)]
+    return [schema.columns.get("time", "timestamp"), "updated_at", *usual]
 
 
 def _id_column(sheet: Sheet, owner: str, schema: Schema) -> str:
@@ -94,11 +126,19 @@ def _features(
     }
 
 
-def _refuse_repeats(name: str, owner: str, ids: pa.Array) -> None:
-    counts = pc.value_counts(ids)
+def _refuse_repeats(name: str, owner: str, ids: pa.Array, since: Array | None) -> None:
+    rows = pa.table(
+        {"id": ids, "since": pa.nulls(len(ids), pa.int64()) if since is None else since}
+    )
+    counts = rows.group_by(["id", "since"], use_threads=False).aggregate([([], "count_all")])
     if len(counts) < len(ids):
-        repeated = counts.filter(pc.greater(counts.field("counts"), 1))[0]
+        repeated = counts.filter(pc.greater(counts["count_all"], 1))[:1].to_pylist()[0]
+        fix = (
+            ", or say from when each holds in a column `valid_from`"
+            if since is None
+            else " and time"
+        )
         raise InputError(
-            f"{name} has {repeated['counts']} rows for {owner} {quoted(repeated['values'])}. "
-            f"Keep one row for each {owner}."
+            f"{name} has {repeated['count_all']} rows for {owner} {quoted(repeated['id'])}. "
+            f"Keep one row for each {owner}{fix}."
         )

@@ -1,21 +1,26 @@
 """The one pass over the event files: ids as text, times and labels as numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
-from deeptimestream.log.schema import Schema
+from deeptimestream.log.schema import ANONYMOUS, Schema
 from deeptimestream.reading.formats.sheet import SheetBatch
-from deeptimestream.reading.parsing.cells import NO_IDS, NoIdError
+from deeptimestream.reading.parsing import cells
+from deeptimestream.reading.parsing.cells import NoIdError
 from deeptimestream.reading.parsing.columns import (
     BadCellError,
     as_ids,
     as_labels,
     as_number_text,
+    as_optional_ids,
     as_text,
+    map_cells,
+    required,
 )
 from deeptimestream.reading.parsing.time_units import (
     TimeUnitNeededError,
@@ -57,56 +62,80 @@ def _stage(
     features = list(dict.fromkeys(name for roles in logs for name in roles.features))
     layout = pa.schema(
         [("user", pa.string()), ("item", pa.string()), ("time", pa.int64())]
-        + [("label", pa.int8())] * schema.labelled
+        + [("label", pa.int8())] * schema.has_label_column
+        + [("type", pa.string())] * bool(schema.targets)
+        + [("weight", pa.float64())] * ("weight" in schema.columns)
+        + [("position", pa.string())] * ("position" in schema.columns)
         + [(name, pa.string()) for name in features]
         + [("event_id", pa.string())] * any(roles.event_id for roles in logs)
     )
-    total, sizes = 0, [0] * len(logs)
+    filtered, sizes = 0, [0] * len(logs)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        nonlocal total
+        nonlocal filtered
         for file, roles in enumerate(logs):
             for rows in roles.sheet.batches(roles.used):
                 if not unit_is_settled and rows.read(roles.columns["time"], is_in_doubt):
                     raise TimeUnitNeededError
-                total += len(rows.batch)
                 kept = rows.filter(roles.keep_if.holds(rows, schema)) if roles.keep_if else rows
-                sizes[file] += len(kept.batch)
+                filtered += len(rows.batch) - len(kept.batch)
                 if len(kept.batch):
-                    yield pa.record_batch(_convert(kept, roles, schema, layout), schema=layout)
+                    batch = pa.record_batch(_convert(kept, roles, schema, layout), schema=layout)
+                    batch = _as_typed_events(batch, kept, roles, schema) if roles.labels else batch
+                    sizes[file] += len(batch)
+                    yield batch
 
     try:
         events = space.spool("events", layout, batches())
     except DateOrderNeededError as date:
         order = settle_date_order(_time_texts(logs), str(date))
         return _stage(space, logs, schema.model_copy(update={"date_order": order}), unit_is_settled)
-    return Staged(events, schema.model_copy(update={"filtered_rows": total - events.rows}), sizes)
+    return Staged(events, schema.model_copy(update={"filtered_rows": filtered}), sizes)
 
 
 def _convert(rows: SheetBatch, roles: Roles, schema: Schema, layout: pa.Schema) -> list[pa.Array]:
     arrays = [
-        _ids(rows, roles.columns["user"]),
+        pa.repeat(ANONYMOUS, len(rows.batch))
+        if schema.no_user
+        else rows.read(roles.columns["user"], partial(as_optional_ids, missing=ANONYMOUS)),
         _ids(rows, roles.columns["item"]),
         rows.read(roles.columns["time"], lambda column: read_times(column, schema)),
     ]
     if roles.click_if:
         arrays.append(roles.click_if.holds(rows, schema).cast(pa.int8()))
-    elif roles.labelled:
+    elif "label" in roles.columns:
         arrays.append(rows.read(roles.columns["label"], as_labels))
-    absent = pa.nulls(len(rows.batch), pa.string())
-    headers, kinds = roles.features | {"event_id": roles.event_id}, schema.feature_kinds
-    for name in layout.names[len(arrays) :]:
-        read = as_number_text if kinds.get(name) == "numeric" else as_text
-        read = _as_event_ids if name == "event_id" else read
-        arrays.append(rows.read(header, read) if (header := headers.get(name)) else absent)
+    headers = roles.columns | roles.features
+    headers |= {"type": headers.get("event", ""), "event_id": roles.event_id or ""}
+    for field in list(layout)[len(arrays) :]:
+        header, absent = headers.get(field.name), pa.nulls(len(rows.batch), field.type)
+        arrays.append(rows.read(header, _reader(field.name, schema)) if header else absent)
     return arrays
 
 
-def _as_event_ids(column: pa.Array) -> pa.Array:
-    """The column as ids, with null where a row has none."""
-    texts = as_text(column)
-    missing = pc.or_(texts.is_null(), pc.is_in(texts, pa.array(sorted(NO_IDS))))
-    return pc.if_else(missing, None, as_ids(pc.if_else(missing, "0", texts)))
+def _reader(name: str, schema: Schema) -> Callable[[pa.Array], pa.Array]:
+    if name == "event_id":
+        return partial(as_optional_ids, missing=None)
+    if name == "type":
+        read = partial(cells.event_type, known=schema.types)
+        return lambda column: map_cells(required(as_text(column)), read, pa.string())
+    if name == "weight":
+        weight = partial(cells.weight, decimal=schema.decimal)
+        return lambda column: map_cells(as_number_text(column), weight, pa.float64())
+    if name == "position":
+        return lambda column: map_cells(as_text(column), cells.position, pa.string())
+    is_number = name.startswith("outcome:") or schema.feature_kinds.get(name) == "numeric"
+    return as_number_text if is_number else as_text
+
+
+def _as_typed_events(
+    batch: pa.RecordBatch, rows: SheetBatch, roles: Roles, schema: Schema
+) -> pa.RecordBatch:
+    """Each row as an impression, followed by an event for each of its labels that is 1."""
+    labels = [rows.read(header, as_labels).to_numpy() for header in roles.labels]
+    row, column = np.nonzero(np.column_stack([np.ones(len(batch)), *labels]))
+    types = pa.array([schema.types[-1], *schema.types[:-1]]).take(column)
+    return batch.take(row).set_column(batch.schema.names.index("type"), "type", types)
 
 
 def _ids(rows: SheetBatch, header: str) -> pa.Array:

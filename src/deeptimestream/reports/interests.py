@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.nn.network import Network
 from deeptimestream.reading.parsing.times import zone
 from deeptimestream.sampling.candidates import Candidates
@@ -69,7 +69,9 @@ def trace_interests(network: Network, dataset: Dataset) -> Interests | None:
     clicks = dataset.segment.clicks
     if not len(clicks):
         return None
-    busiest = np.diff(clicks.groups.offsets).argmax()
+    sizes = np.diff(clicks.groups.offsets) * (clicks.groups.keys != dataset.log.anonymous)
+    if not sizes[busiest := sizes.argmax()]:
+        return None
     clicked = slice(*clicks.groups.offsets[busiest : busiest + 2])
     user, item, time = clicks.groups.keys[busiest], clicks.item[clicked], clicks.time[clicked]
 
@@ -138,6 +140,9 @@ def _shares(
 
 
 def _name(dataset: Dataset, grouping: str | None, item: int) -> str:
-    column = dataset.log.item_attributes[grouping] if grouping else dataset.log.item_ids
-    value = column[item].as_py()
-    return value[0] if isinstance(value, list) else value
+    entities, code = dataset.entities, np.array([item])
+    return (
+        entities.categories.names(entities.category(code))
+        if grouping
+        else entities.item_names(code)
+    )[0]

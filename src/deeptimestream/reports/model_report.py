@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.evaluation.metrics import summarise
+from deeptimestream.evaluation.held_out import measure
 from deeptimestream.evaluation.record import TrainingRecord
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
@@ -67,11 +67,11 @@ def _frozen(name: str, network: Network, dataset: Dataset, record: TrainingRecor
         return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD} {advice}")
     if since is None:
         return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")
-    events = np.flatnonzero((dataset.time >= since) & dataset.is_sample)
+    events = dataset.of_objective(np.flatnonzero((dataset.time >= since) & dataset.is_sample))
     chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
     live, frozen = (
-        summarise(rows.user, label, score_rows(network, dataset.feature_store(network.spec), rows))
-        for rows, label in FrozenTest.of(dataset, chosen, since)
+        measure(samples, score_rows(network, dataset.feature_store(network.spec), samples.rows))
+        for samples in FrozenTest.of(dataset, chosen, since)
     )
     note = ""
     if len(chosen) < len(events):
@@ -93,17 +93,16 @@ def _diagnoses(
         text = "Not shown: the model's folder had no test_predictions.parquet."
         return [Section("Calibration, and accuracy by kind of row", text)]
     some, log = predictions.take(sample_rows(len(predictions), page.ROWS_DRAWN)), dataset.log
-    rows = Candidates(
-        positions_in(log.user_ids, plain(some["user_id"])),
-        positions_in(log.item_ids, plain(some["item_id"])),
-        some["timestamp"].cast(pa.int64()).to_numpy(),
-    )
+    time = some["timestamp"].cast(pa.int64()).to_numpy()
+    user = dataset.visitors(positions_in(log.user_ids, plain(some["user_id"])), time)
+    rows = Candidates(user, positions_in(log.item_ids, plain(some["item_id"])), time)
+    weight = some["weight"].to_numpy() if "weight" in some.column_names else None
     new_after = None
     if record.held_out_from is None:  # every item has an embedding by now, so go by their ages
         new_after = int(rows.time.min()) - 1 if "update" in record.metrics else network.span[1]
     return page.diagnosis_sections(
         dataset,
-        Samples(rows, some["label"].to_numpy()),
+        Samples(rows, some["label"].to_numpy(), weight),
         {name: [some["score"].to_numpy()]},
         page.sampling_note(len(some), len(predictions)),
         new_after,

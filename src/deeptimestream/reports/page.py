@@ -51,13 +51,17 @@ def render(
         title=title,
         summary=summary,
         facts={
-            "clicks" if log.label is None else "impressions": f"{len(log):,}",
+            "events"
+            if log.schema.types
+            else "impressions"
+            if log.schema.labelled
+            else "clicks": f"{counted.events:,}",
             "users": f"{counted.users:,}",
             "items": f"{counted.items:,}",
             "first event": f"{counted.start:%Y-%m-%d}",
             "last event": f"{counted.end:%Y-%m-%d}",
         },
-        caution=NOT_CLICK_RATES if log.label is None else None,
+        caution=None if log.schema.labelled else NOT_CLICK_RATES,
         sections=sections,
         settings=settings,
         colours=figures.COLOURS,
@@ -106,8 +110,9 @@ def diagnosis_sections(
     """Calibration, and accuracy by slice. `models` holds the scores of `samples` for each seed."""
     sampled, legend = dataset.label is None, list(models)
     curves = [
-        calibration_curve(np.tile(samples.label, len(seeds)), np.concatenate(seeds))
+        calibration_curve(pooled.label, np.concatenate(seeds), weight=pooled.weight)
         for seeds in models.values()
+        for pooled in [samples.take(np.tile(np.arange(len(samples.label)), len(seeds)))]
     ]
     if sampled:
         outcome = "Share of rows that are clicks rather than sampled negatives"

@@ -7,8 +7,10 @@ from torch import from_numpy
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import ITEM_TABLES
+from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.store import Counts, FeatureStore, Queries
 from deeptimestream.features.vocabulary import Bags
+from deeptimestream.log.attributes import AFTER, ticks
 from deeptimestream.nn.batch import Batch, Timing, TokenBags
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.sampling.candidates import Candidates
@@ -29,6 +31,7 @@ class Features(NamedTuple):
     length: Array  # [queries]
     query: Array  # [candidates], ascending
     counts: Counts | None
+    marks: Array | None  # [events, marks]
 
 
 def assemble(store: FeatureStore, candidates: Candidates) -> Batch:
@@ -39,30 +42,37 @@ def read_features(
     store: FeatureStore, candidates: Candidates, sampled_negatives: Array = _NO_ITEMS
 ) -> Features:
     """`sampled_negatives` are items to embed for the auxiliary losses."""
-    user, item, time, context, as_of, tie = candidates
+    user, item, time, context, as_of, tie, phase = candidates
     keys = [user, time, time if as_of is None else as_of, *([] if tie is None else [tie])]
     is_first = changes(*keys)
     first, query = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    queries = Queries(*(column[first] for column in keys))
+    user, time, as_of, *ties = (column[first] for column in keys)
+    queries = Queries(np.maximum(user, UNKNOWN), time, as_of, ties[0] if ties else 0, phase)
+    entities = store.entities
     clicks, low, high = store.histories(queries)
 
     opens_run = changes(queries.user) | store.spec.separate_histories
     opens_run[1:] |= (low[1:] > high[:-1]) | (low[1:] < low[:-1]) | (high[1:] < high[:-1])
+    if (profiles := entities.bags.get("profile")) and profiles.is_dated:
+        opens_run |= changes(profiles.slots(queries.user, queries.tick))
     opener, run = np.flatnonzero(opens_run), np.cumsum(opens_run) - 1
     run_low = low[opener]
     run_length = high[np.append(opener, len(run))[1:] - 1] - run_low
     events = ranges(run_low, run_length)
     start, length = low + (offsets_of(run_length)[:-1] - run_low)[run], high - low
 
-    entities = store.entities
-    items = np.concatenate([clicks.item[events], item, sampled_negatives])
-    bags = {name: entities.bags[name].take(items) for name in ITEM_TABLES if name in entities.bags}
-    if "profile" in entities.bags:
-        bags["profile"] = entities.bags["profile"].take(queries.user[opener])
+    event_time, counts = clicks.time[events], None
+    items, tick = np.concatenate([clicks.item[events], item, sampled_negatives]), None
+    tables = {name: entities.bags[name] for name in ITEM_TABLES if name in entities.bags}
+    if any(table.is_dated for table in tables.values()):
+        oldest = np.full(len(sampled_negatives), queries.tick.min(initial=NEVER))
+        tick = np.concatenate([ticks(event_time, AFTER), queries.tick[query], oldest])
+    bags = {name: table.take(items, tick) for name, table in tables.items()}
+    if profiles:
+        bags["profile"] = profiles.take(queries.user[opener], queries.tick[opener])
     if context is not None:
         bags["context"] = context
 
-    event_time, counts = clicks.time[events], None
     if store.spec.counters:
         last_click = np.append(event_time, -NEVER)[np.where(length > 0, start + length - 1, -1)]
         codes = None
@@ -70,12 +80,13 @@ def read_features(
             codes = entities.vocabularies["context"].codes(context)
         counts = store.counts(queries, query, item, codes, last_click)
     event_run = np.repeat(np.arange(len(opener)), run_length)
-    return Features(bags, event_time, event_run, queries.time, run, start, length, query, counts)
+    marks = clicks.marks[events] if store.spec.reads_history_marks else None  # type: ignore[index]
+    return Features(bags, event_time, event_run, time, run, start, length, query, counts, marks)
 
 
 def as_batch(store: FeatureStore, features: Features, clicked: Array | None = None) -> Batch:
     """Tensors on the CPU, which share the arrays' memory."""
-    bags, event_time, event_run, time, run, start, length, query, counts = features
+    bags, event_time, event_run, time, run, start, length, query, counts, marks = features
     sizes = int(length.max(initial=0)), int(length.sum()), int(length[query].sum())
     timing = [time] if counts is None else [counts.now, counts.query, counts.candidate]
     return Batch(
@@ -83,6 +94,7 @@ def as_batch(store: FeatureStore, features: Features, clicked: Array | None = No
         JaggedHistory(from_numpy(start), from_numpy(length), from_numpy(query), *sizes),
         Timing(*map(from_numpy, [event_time, event_run, time, run, *timing])),
         None if clicked is None else from_numpy(clicked),
+        None if marks is None else from_numpy(marks),
     )
 
 

@@ -4,17 +4,20 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
-from deeptimestream.features.counter import NEVER
+from deeptimestream.features.counter import NEVER, Groups
 from deeptimestream.features.entities import Entities, Vocabularies, fit_vocabularies
+from deeptimestream.features.ids import UNKNOWN
+from deeptimestream.features.marks import MarkSpec
 from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.timelines import EventColumns, Segment
 from deeptimestream.features.vocabulary import Bags
+from deeptimestream.log.attributes import BEFORE, SHOWN
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.negatives import NONE_LEFT, Negatives
-from deeptimestream.sampling.splits import PART_NAMES, TRAIN, split_by_last, split_by_time
+from deeptimestream.sampling.splits import PART_NAMES, TEST, TRAIN, split_by_last, split_by_time
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, digest, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
@@ -40,23 +43,40 @@ class Dataset:
         store = (store or store_for(len(log), log.index)).under(settings.protocol)
         self.log, self.settings, self.store = log, settings, store
         self.order, self.user, self.item, self.time, *label = store.indexed("events", self._sort)
-        self.label = label[0] if label else None
+        self.marks = self.bits = None  # the bits of `Labels`, where events have types
+        if log.marks is not None:
+            (self.marks,) = store.indexed("marks", lambda: [self.in_order(log.marks)])  # type: ignore[arg-type]
+        if log.schema.types:
+            (self.bits,) = store.indexed("bits", lambda: [self.in_order(log.labels.bits)])
+        self.label = label[0] if label else None  # of the main objective, in a log of impressions
+        self._is_click = self.label
+        if self.bits is not None and log.schema.labelled:
+            self.label = store.map(lambda bits: (bits & 1).view(np.int8), self.bits)
+            self._is_click = self.in_order(log.labels.is_click)
         paper = settings.protocol == "paper"
         self.tie = _tie_breakers(self.user, self.time, store) if paper else None
         self.vocabularies = vocabularies or fit_vocabularies(log, self._training_mask())
-        self.entities = entities = Entities(log, self.vocabularies)
-        events = EventColumns(self.user, self.item, self.time)
-        grouped = store.under(f"grouped by {entities.grouping!r}")
-        self.segment = Segment.of_sorted(events, self.label, entities, self.tie, grouped)
-        (self.first_seen,) = store.indexed(
-            "first seen", self._first_times
-        )  # of each item, strays aside
+        self.entities = Entities(log, self.vocabularies)
+        self.groups, self.segment = Groups.of(self.user), self._segment(None)
+        # Of each item, strays aside.
+        (self.first_seen,) = store.indexed("first seen", self._first_times)
+
+    def in_order(self, column: Array) -> Array:
+        """A column of the log, in timeline order."""
+        return self.store.take(column, self.order)
+
+    def _segment(self, context: Array | None) -> Segment:
+        events = EventColumns(self.user, self.item, self.time, context, self.marks)
+        grouped = self.store.under(f"grouped by {self.entities.grouping!r}")
+        return Segment.of_sorted(events, self._is_click, self.entities, self.tie, grouped)
 
     def _sort(self) -> list[Array]:
         log, store = self.log, self.store
         label: list[Array] = [] if log.label is None else [log.label]
         columns: list[Array] = [log.user, log.item, log.time, *label]
         ties = [] if self.settings.protocol == "paper" else [log.item, *label]
+        if (types := log.mark("type")) is not None:
+            ties.append(store.map(lambda code: code.astype(np.int8), types))
         order = store.order(log.user, log.time, *ties)
         return [order, *(store.take(column, order) for column in columns)]
 
@@ -80,9 +100,19 @@ class Dataset:
     def part(self) -> Array:
         store = self.store
         if self.settings.has_test_period:
-            return store.indexed("split by time", lambda: [split_by_time(self.time, store)])[0]
-        time = self.time if self.tie is None else store.map(np.add, self.time, self.tie)
-        return split_by_last(self.user, time, self.log.user_ids, store)
+            return store.indexed(
+                "split by time", lambda: [split_by_time(self.time, self.log.labels.cuts, store)]
+            )[0]
+        return self.split_by_last(slice(None))
+
+    def split_by_last(self, events: Array | slice) -> Array:
+        time = self.time if self.tie is None else self.store.map(np.add, self.time, self.tie)
+        among = None if self.bits is None else self.is_sample[events]
+        return split_by_last(self.user[events], time[events], self.log.user_ids, self.store, among)
+
+    @lazy
+    def mark_spec(self) -> MarkSpec:
+        return MarkSpec() if self.marks is None else MarkSpec.fit(self.log, self._training_mask())
 
     @lazy
     def context(self) -> Bags | None:
@@ -99,11 +129,16 @@ class Dataset:
 
     @lazy
     def is_sample(self) -> Array:
-        """Every impression is a sample; a click is one if it has a history."""
-        if self.label is not None:
+        """An impression is a sample once its label is known, and a click if it has a history."""
+        if self.label is not None and self.bits is None:
             return np.ones(len(self.label), dtype=bool)
+        if self._is_click is not None:
+            is_open = self.log.labels.is_open
+            return self.store.map(lambda c, time: ~c & ~is_open(time), self._is_click, self.time)
         user_time, joined = self.segment.clicks.user_time, np.full(len(self.log.user_ids), NEVER)
         np.minimum.at(joined, self.user, user_time)
+        if self.log.anonymous is not None:  # their clicks are all that there is to learn them from
+            joined[self.log.anonymous] = -NEVER
 
         def is_sample(user: Array, item: Array, time: Array) -> Array:
             if self.settings.protocol == "paper":
@@ -111,14 +146,15 @@ class Dataset:
             # No negative is as new as an item at its first click, so that would give itself away.
             return (time > joined[user]) & (time > self.first_seen[item])
 
-        return self.store.map(is_sample, self.user, self.item, user_time)
+        found = self.store.map(is_sample, self.user, self.item, user_time)
+        return found if self.bits is None else self.store.map(np.logical_and, found, self.bits)
 
     def feature_store(self, spec: FeatureSpec) -> FeatureStore:
         segment, store = self.segment, self.store
         if spec.keys_of("context") and self.context is not None and segment.events.context is None:
             bags = (self.context.take(self.order[block]) for block in store.blocks(len(self.order)))
             (codes,) = store.join([self.vocabularies["context"].codes(each)] for each in bags)
-            segment.add_context(codes, self.label, store)
+            segment = self.segment = self._segment(codes)
         return FeatureStore([segment], [segment], self.entities, spec, self.log.period.floor)
 
     def fingerprint(self, *more: Array | pa.Array) -> str:
@@ -134,6 +170,10 @@ class Dataset:
         ]
         if self.context is not None:
             columns += [self.order, *self.context]
+        if self.marks is not None:
+            columns += [self.marks, self.bits]
+        for stated in self.log.changes.values():
+            columns += stated
         for name, bags in self.entities.bags.items():
             columns += bags.take(users if name == "profile" else items)
         return digest(*(column for column in columns if column is not None))
@@ -143,22 +183,40 @@ class Dataset:
         events = self.store.where(
             lambda parts, sample: (parts == part) & sample, self.part, self.is_sample
         )
+        labels, window = self.log.labels, self.log.schema.attribution_window
+        if window and part != TEST and self.settings.has_test_period:  # see `Labels.cuts`
+            is_closed = lambda events: ~labels.is_open(self.time[events], labels.cuts[1] - 1)  # noqa: E731
+            events = self.store.take(events, self.store.where(is_closed, events))
         if not len(events):
+            needs = (
+                "more events at distinct times, by users who clicked before, on items seen before"
+            )
+            if window:
+                needs = "to be several times as long as --attribution-window"
             raise InputError(
-                f"The {PART_NAMES[part]} part of this log has nothing to score. It needs more "
-                "events at distinct times, by users who clicked before, on items seen before."
+                f"The {PART_NAMES[part]} part of this log has nothing to score. It needs {needs}."
             )
         return events
 
+    def of_objective(self, events: Array, objective: int = 0) -> Array:
+        """Those of these samples that tell of an objective. Every impression does."""
+        if self.label is not None or (bits := self.bits) is None:
+            return events
+        return self.store.take(events, self.store.where(lambda e: bits[e] >> objective & 1, events))
+
     def held_out(self, part: int) -> Samples:
-        samples = self.samples(self.events(part), part, store=self.store)
-        if not len(samples.label):
+        """For the main objective."""
+        samples = self.samples(self.of_objective(self.events(part)), part, store=self.store)
+        self.check_held_out(samples, part)
+        return samples
+
+    def check_held_out(self, samples: Samples, part: int) -> None:
+        if not len(samples.label) and self.bits is None:
             raise InputError(
                 f"No click in the {PART_NAMES[part]} part has an item that could be its negative. "
                 "The log needs more items and users, or other --negatives."
             )
         self.check_enough(samples.label, part)
-        return samples
 
     def check_enough(self, label: Array, part: int) -> None:
         if few := too_few(label):
@@ -168,9 +226,19 @@ class Dataset:
                 f"throughout. Use a longer log{other}."
             )
 
-    def clicks_among(self, chosen: Array) -> int:
-        """Whether or not they are samples. `chosen` is a mask of the events."""
-        return int(np.count_nonzero(chosen) if self.label is None else self.label.sum(where=chosen))
+    def clicks_among(self, chosen: Array, objective: int = 0) -> int:
+        """Where negatives are sampled, samples or not. `chosen` is a mask of the events."""
+        if self.label is not None:
+            return 0
+        bits = self.bits
+        return int(np.count_nonzero(chosen if bits is None else bits[chosen] >> objective & 1))
+
+    def visitors(self, user: Array, time: Array) -> Array:
+        """`user`, with a negative code for each moment's anonymous rows, which GAUC keeps apart."""
+        if (anonymous := self.log.anonymous) is None:
+            return user
+        moment = np.searchsorted(self.time[: self.groups.find(np.array([anonymous]))[1][0]], time)
+        return np.where(user == anonymous, UNKNOWN - 1 - moment, user).astype(np.int32)
 
     def samples(
         self,
@@ -195,7 +263,21 @@ class Dataset:
             context = Bags.of_blocks(bags, store)
         user, time = store.take(self.user, events), store.take(self.time, events)
         tie = None if self.tie is None else store.take(self.tie, events)
-        return Samples(Candidates(user, item, time, context, tie=tie), label)
+        user = user if self.log.anonymous is None else store.map(self.visitors, user, time)
+        phase = BEFORE if self.label is None else SHOWN
+        samples = Samples(Candidates(user, item, time, context, None, tie, phase), label)
+        if self.marks is None:
+            return samples
+        marks = dict(zip(self.log.schema.marks, self.marks.T, strict=True))
+        weight, position = (
+            store.take(marks[n], events) if n in marks else None for n in ("weight", "position")
+        )
+        if position is not None:
+            position = store.map(
+                lambda code: np.nan_to_num(code, nan=-1).astype(np.int64), position
+            )
+        bits = store.take(self.bits, events) if len(self.log.schema.objectives) > 1 else None  # type: ignore[arg-type]
+        return samples._replace(weight=weight, position=position, bits=bits)
 
     def _candidates(
         self, events: Array, part: int, negatives: int, seed: int, catalogue_at: int
@@ -243,7 +325,16 @@ def _spread_ties(user: Array, time: Array, tie: Array) -> None:
 def _check_protocol(log: EventLog, settings: Settings) -> None:
     if not len(log):
         raise InputError("The log has no events.")
-    if log.label is not None and (settings.protocol == "paper" or settings.negatives != "uniform"):
+    if settings.protocol == "paper" and (log.schema.types or log.anonymous is not None):
+        raise InputError("--protocol paper is for known users and one type of event. Leave it out.")
+    if settings.history == "shown" and not log.schema.labelled:
+        raise InputError("--history shown needs a log of impressions. Leave it out.")
+    if settings.history == "shown" and "weight" in log.schema.columns:
+        raise InputError(
+            "A down-sampled log lacks most of what users were shown, so its histories would be "
+            "unlike live ones. Leave out --history shown or --weight-col."
+        )
+    if log.schema.labelled and (settings.protocol == "paper" or settings.negatives != "uniform"):
         raise InputError(
             "This log has labels, so its non-clicks are the negatives. Leave out --negatives and "
             "--protocol, or keep the clicks alone with --keep-if and --no-label."

@@ -62,6 +62,7 @@ class Negatives:
         else:
             high = search_sorted(pool_time, before)
         drawn = np.empty((len(events), count), dtype=np.int32)
+        user = self._clicks.entities.user_of(user)  # anonymous clicks are other people's
         bounds = frozen(np.stack([events, user, before, low, high, *taken], axis=1), np.int64)
         _draw(bounds, pool, frozen(pool_user, np.int32), self._first_seen, self._taken, seed, drawn)
         return drawn

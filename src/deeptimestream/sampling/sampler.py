@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import Queries
 from deeptimestream.nn.batch import Batch
 from deeptimestream.nn.network import needs_of
 from deeptimestream.ops.devices import to_device
 from deeptimestream.sampling.batches import Features, as_batch, read_features
-from deeptimestream.sampling.candidates import Candidates
+from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.revisits import with_revisits
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, changes, ranges
 from deeptimestream.units import MINUTE, WEEK
@@ -46,11 +47,14 @@ _STATISTICS_SAMPLES = 16_384
 
 class Step(NamedTuple):
     batch: Batch
-    label: Tensor  # [candidates]
-    weight: Tensor  # [candidates], in the loss
+    label: Tensor  # [candidates, objectives]
+    weight: Tensor  # [candidates, objectives or 1], in the loss
+    offset: Tensor | None = None  # [candidates, 1], added to the logits
+    position: Tensor | None = None  # [candidates]
 
     def to(self, device: torch.device) -> "Step":
-        return Step(self.batch.to(device), *(to_device(each, device) for each in self[1:]))
+        rest = (None if each is None else to_device(each, device) for each in self[1:])
+        return Step._make([self.batch.to(device), *rest])
 
 
 class BatchSampler:
@@ -72,7 +76,7 @@ class BatchSampler:
         self.batch_size = size = settings.batch_size or self._default_batch_size(device)
 
         run = max(min(RUN, size) // per_event, 1)
-        by_user = np.searchsorted(events, dataset.segment.events.groups.offsets)
+        by_user = np.searchsorted(events, dataset.groups.offsets)
         self._starts, self._lengths = store.join(
             _runs(by_user[users.start : users.stop + 1], run)
             for users in store.blocks(len(by_user) - 1)
@@ -88,6 +92,9 @@ class BatchSampler:
         levels = np.linspace(0, 1, _RECENCY_LEVELS)
         weights = np.exp(settings.recency * settings.has_test_period * levels)
         ages = np.quantile(dataset.time[events[:: max(len(events) // _TIMES_SAMPLED, 1)]], levels)
+        if (weight := dataset.log.mark("weight")) is not None:  # a sample weighs 1 on average
+            some = events[:: max(len(events) // _TIMES_SAMPLED, 1)]
+            self._mean_weight = float(weight[dataset.order[some]].mean()) or 1
         self._weight_by_time = ages, weights / weights.mean()
 
     def _default_batch_size(self, device: str) -> int:
@@ -136,32 +143,52 @@ class BatchSampler:
         runs = np.sort(runs)
         events = self.events[ranges(self._starts[runs], self._lengths[runs])]
         seed = int(random.integers(2**62))
-        rows, label = dataset.samples(events, self._part, settings.train_negatives, seed)
+        samples = dataset.samples(events, self._part, settings.train_negatives, seed)
+        rows, label, offset = samples.rows, samples.label, None
+        if dataset.label is None and dataset.bits is not None:
+            clicks = dataset.segment.clicks
+            rows, offset = with_revisits(rows, label, clicks, len(self._catalogue), random)
         negatives = random.choice(self._catalogue, SAMPLED_NEGATIVES)
         negatives[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half by popularity
         features = read_features(self.feature_store, self._augment(rows, random), negatives)
         for name, bags in features.bags.items():
             dataset.vocabularies[name].drop_ids(bags, settings.id_dropout, random)
         weight = np.interp(rows.time, *self._weight_by_time).astype(np.float32)
-        if dataset.label is None:
+        if dataset.label is None and settings.protocol != "paper":
             self._teach_unseen_items(features, weight, random)
-        batch = as_batch(self.feature_store, features, np.flatnonzero(label))
-        return Step(batch, torch.from_numpy(label.astype(np.float32)), torch.from_numpy(weight))
+        if samples.weight is not None:
+            weight *= samples.weight / self._mean_weight
+        label, weight = self._by_objective(samples, weight[:, None])
+        batch = as_batch(self.feature_store, features, np.flatnonzero(label.any(axis=1)))
+        offset = None if offset is None else offset[:, None]
+        columns = label.astype(np.float32), weight, offset, samples.position
+        return Step._make([batch, *(None if c is None else torch.from_numpy(c) for c in columns)])
+
+    def _by_objective(self, samples: Samples, weight: Array) -> tuple[Array, Array]:
+        """Labels and weights. A sampled negative teaches only the objective of its click."""
+        if samples.bits is None:
+            return samples.label[:, None], weight
+        bits = samples.bits[:, None] >> np.arange(self.spec.marks.objectives, dtype=np.uint8) & 1
+        if self.dataset.label is not None:
+            return bits, weight
+        return bits * samples.label[:, None], bits * weight
 
     def _teach_unseen_items(
         self, features: Features, weight: Array, random: np.random.Generator
     ) -> None:
         """Make an item with no events look like one with few, whether it is the click or not.
 
-        Otherwise only a stale feed shows such items, which are then mostly the clicks.
+        Otherwise only a stale feed shows such items, which are then mostly the clicks. The paper's
+        protocol samples them as negatives too.
         """
         columns = {c: at for c, at in self.spec.candidate_columns() if "item" in c.keys}
-        by_item = next((counter for counter in columns if counter.keys == ("item",)), None)
-        if by_item is None or features.counts is None or not len(weight):
+        by_item = {counter: at for counter, at in columns.items() if counter.keys == ("item",)}
+        if not by_item or features.counts is None or not len(weight):
             return
         counts = features.counts.candidate
-        weight *= counts[:, columns[by_item]][:, -1]  # whether the item has any event
-        clicks = counts[:, columns[by_item]][:, np.argmax(by_item.modes.time_scales)]
+        slowest = [at.start + np.argmax(c.modes.time_scales) for c, at in by_item.items()]
+        clicks = counts[:, slowest].sum(axis=1)
+        weight *= clicks > 0
         rare = np.flatnonzero(clicks <= np.partition(clicks, n := int(RARE * len(clicks)))[n])
         hidden = rare[random.random(len(rare)) < UNSEEN]
         features.bags["item_id"].rows[len(features.event_time) + hidden] = 0

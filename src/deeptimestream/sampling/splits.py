@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.log.period import time_cuts
+from deeptimestream.features.counter import NEVER
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.columns import ColumnStore, in_memory
 
@@ -14,26 +14,33 @@ PART_NAMES = ("training", "validation", "test")
 VALIDATING_USERS = 5  # one in this many
 
 
-def split_by_time(time: Array, store: ColumnStore = in_memory) -> Array:
-    valid, test = time_cuts(time, store)
+def split_by_time(time: Array, cuts: tuple[int, int], store: ColumnStore = in_memory) -> Array:
+    valid, test = cuts
     return store.map(lambda time: (time >= valid).astype(np.int8) + (time >= test), time)
 
 
 def split_by_last(
-    user: Array, time: Array, user_ids: pa.Array, store: ColumnStore = in_memory
+    user: Array,
+    time: Array,
+    user_ids: pa.Array,
+    store: ColumnStore = in_memory,
+    among: Array | None = None,
 ) -> Array:
-    """Test on each user's last timestamp, and for some users validate on the one before."""
+    """Test on each user's last timestamp, and for some users validate on the one before.
+
+    Only the times of the events that the mask `among` marks are looked at.
+    """
     last, last_but_one = np.full((2, len(user_ids)), np.iinfo(np.int64).min)
-    np.maximum.at(last, user, time)
-    for block in store.blocks(len(user)):
-        earlier = time[block] < last[user[block]]
-        np.maximum.at(last_but_one, user[block][earlier], time[block][earlier])
+    for found, later in (last, np.full_like(last, NEVER)), (last_but_one, last):
+        for block in store.blocks(len(user)):
+            earlier = (time[block] < later[user[block]]) & (among is None or among[block])
+            np.maximum.at(found, user[block][earlier], time[block][earlier])
     # By the id itself, so that the choice does not move when other users come or go.
     hashes = np.array([zlib.crc32(name.encode()) for name in user_ids.to_pylist()])
     validates = hashes % VALIDATING_USERS == 0
 
     def part(user: Array, time: Array) -> Array:
-        held_out = [time == last[user], (time == last_but_one[user]) & validates[user]]
+        held_out = [time >= last[user], (time == last_but_one[user]) & validates[user]]
         return np.select(held_out, [TEST, VALID], TRAIN).astype(np.int8)
 
     return store.map(part, user, time)

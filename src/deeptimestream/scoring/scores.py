@@ -4,10 +4,13 @@ import copy
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import torch
 
+from deeptimestream.features.entities import OWNER_TABLES, Entities
+from deeptimestream.features.overrides import Aliases, Overrides
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.features.vocabulary import Bags, Vocabulary
+from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.nn.network import Network
 from deeptimestream.sampling.batches import assemble
@@ -20,40 +23,56 @@ BATCH = 8192
 MOST_PAIRS = 1_000_000  # of a row and an event, which bound memory
 
 
-@torch.inference_mode()
 def score_rows(network: Network, store: FeatureStore, rows: Candidates) -> Array:
-    """A score for each row. Fastest if sorted by user and time, so that rows share histories."""
+    """The main objective's score for each row."""
+    return score_objectives(network, store, rows)[:, 0]
+
+
+@torch.inference_mode()
+def score_objectives(network: Network, store: FeatureStore, rows: Candidates) -> Array:
+    """[rows, objectives]. Fastest if sorted by user and time, so that rows share histories."""
     size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.spec.max_history)
+    objectives = network.spec.marks.objectives
     if size <= most:
         logits = (
             network(assemble(store, rows).to(network.device)).logits if size else torch.empty(0)
         )
     else:
-        starts, logits = range(0, size, most), torch.empty(size, device=network.device)
+        starts, logits = range(0, size, most), torch.empty(size, objectives, device=network.device)
         chunks = (np.arange(low, min(low + most, size)) for low in starts)
         batches = prefetch(lambda chunk: assemble(store, rows.take(chunk)), chunks, network.device)
         for low, batch in zip(starts, batches, strict=True):
-            logits[low : low + most] = network(batch.to(network.device)).logits
-    return logits.cpu().double().sigmoid_().numpy()
+            logits[low : low + most] = network(batch.to(network.device)).logits.view(-1, objectives)
+    return logits.cpu().double().sigmoid_().numpy().reshape(size, objectives)
 
 
-def score_candidates(
-    network: Network, store: FeatureStore, context: Vocabulary | None, log: EventLog
-) -> Array:
-    """A score for each row of `log`, in order. Its users and items may be new to the model."""
+def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Array:
+    """[rows, objectives] for a log from `read_candidates`, whose ids may be new to the model."""
     entities = copy.deepcopy(store.entities)  # new users and items last for this call only
-    columns = store_for(len(log))
-    users = entities.add_users(log.user_ids, log.user_attributes)
-    items = entities.add_items(log.item_ids, log.item_attributes)
-    store = replace(store, entities=entities)
+    columns, context = store_for(len(log)), entities.vocabularies.get("context")
+    codes = {"user": entities.users.find(log.user_ids), "item": entities.add_items(log.item_ids)}
     bags = None if context is None else context.encode_all(log.context, columns)
-    rows = Candidates(log.user, log.item, log.time, bags)
-    order, scores = columns.order(log.user, log.time), columns.zeros(len(log), np.float64)
+    rows, order = Candidates(log.user, log.item, log.time, bags), columns.order(log.user, log.time)
+    scores = columns.zeros(len(log), np.float64, network.spec.marks.objectives)
     for block in columns.blocks(len(log)):
-        some = rows.take(order[block])
-        some = some._replace(user=users[some.user], item=items[some.item])
-        scores[order[block]] = score_rows(network, store, some)
+        some = rows.take(index := order[block])
+        user, users = _with_own_values(codes["user"][some.user], "user", log, index, entities)
+        item, items = _with_own_values(codes["item"][some.item], "item", log, index, entities)
+        view = Overrides(entities, users, items) if users or items else entities
+        some = some._replace(user=user, item=item)
+        scores[index] = score_objectives(network, replace(store, entities=view), some)
     return scores
+
+
+def _with_own_values(
+    codes: Array, owner: str, log: EventLog, rows: Array, entities: Entities
+) -> tuple[Array, Aliases | None]:
+    names = [name for name in log.context.column_names if name.startswith(f"{owner}:")]
+    if not names or not len(rows):
+        return codes, None
+    table = entities.vocabularies[OWNER_TABLES[owner]].missing(len(rows))
+    given = {name.partition(":")[2]: log.context[name].take(rows) for name in names}
+    return Aliases.of(codes, pa.table({n: given.get(n, table[n]) for n in table.column_names}))
 
 
 def score_items(
@@ -64,10 +83,10 @@ def score_items(
     time: int,
     context: Bags | None,
 ) -> Array:
-    """A score for each item, for one user at one time. `context` is one bag, shared by all."""
+    """[items, objectives] for one user at one time. `context` has a bag each, or one for all."""
     same = np.zeros(len(items), dtype=np.int64)
-    context = None if context is None else context.take(same)
-    return score_rows(network, store, Candidates(same + user, items, same + time, context))
+    context = context.take(same) if context and len(context.offsets) == 2 else context
+    return score_objectives(network, store, Candidates(same + user, items, same + time, context))
 
 
 def best_first(scores: Array, top: int) -> Array:

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading.live import EventBatch
+from deeptimestream.reading.passthrough import score_columns
 from deeptimestream.serving import messages
 from deeptimestream.serving.limits import Limits, RefusalError
 from deeptimestream.serving.middleware import RequestGuard, refusal
@@ -70,8 +71,9 @@ def create_app(
     async def score(request: messages.ScoreRequest) -> Response:
         """Score items for one user, from the events strictly before `timestamp`."""
         limits.check("candidates", len(request.items), "candidates")
+        objective = scorer.model.schema.objectives[scorer.model.objective(request.target)]
         scores = await queue_for(len(request.items), request.history).submit(
-            lambda: scorer.score(
+            lambda: scorer.score_all(
                 request.user_id,
                 request.items,
                 request.timestamp,
@@ -80,7 +82,8 @@ def create_app(
                 request.profile,
             )
         )
-        return _json({"scores": scores.tolist()})
+        each = {name: c for name, c in score_columns(scores).items() if name != "score"}
+        return _json({n: c.tolist() for n, c in ({"scores": scores[objective]} | each).items()})
 
     @app.post("/v1/rank", response_model=messages.Ranking)
     async def rank(request: messages.RankRequest) -> Response:
@@ -94,6 +97,7 @@ def create_app(
                 request.context,
                 request.history,
                 request.profile,
+                request.target,
             )
         )
         return _json({"items": [item for item, _ in best], "scores": [value for _, value in best]})

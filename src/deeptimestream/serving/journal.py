@@ -14,8 +14,10 @@ from deeptimestream.errors import InputError
 from deeptimestream.log.files import migrated_id
 from deeptimestream.log.schema import Schema
 from deeptimestream.reading.conditions import Condition
-from deeptimestream.reading.live import Event
+from deeptimestream.reading.live import Event, mark_columns
+from deeptimestream.reading.parsing.cells import number_text
 from deeptimestream.reading.parsing.names import key
+from deeptimestream.reading.roles import TYPE_COLUMN
 from deeptimestream.serving.ledger import Entry
 
 FORMAT = 2
@@ -39,6 +41,8 @@ _MIGRATIONS = (
     ALTER TABLE events ADD COLUMN clicks INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE events ADD COLUMN other_impressions INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE events ADD COLUMN other_clicks INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE events ADD COLUMN type TEXT NOT NULL DEFAULT '';
+    ALTER TABLE events ADD COLUMN marks TEXT NOT NULL DEFAULT '{}';
     UPDATE events SET
         impressions = NOT impressions, clicks = label, user = canonical(user),
         item = canonical(item), event_id = canonical(event_id);
@@ -55,7 +59,9 @@ _INSERT = f"""
     INSERT INTO events ({", ".join(Entry._fields)})
     SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(Entry._fields)))}
     FROM json_each(?)"""
-_ENTRY = ", ".join(f"json({name})" if name == "features" else name for name in Entry._fields)
+_ENTRY = ", ".join(
+    f"json({name})" if name in ("features", "marks") else name for name in Entry._fields
+)
 _SELECT = f"SELECT json_group_array(json_array({_ENTRY})) FROM ({{}} ORDER BY position)"
 _BETWEEN = _SELECT.format("SELECT * FROM events WHERE position > ? AND position <= ?")
 _RELATED = _SELECT.format("""
@@ -66,19 +72,24 @@ _RELATED = _SELECT.format("""
         SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))""")
 # Each event as its last entry left it.
 _AS_LOG = """
-    SELECT user, item, time, event_id, label, features FROM events AS entry
-    WHERE NOT EXISTS (
-        SELECT 1 FROM events WHERE event_id = entry.event_id AND position > entry.position)
+    SELECT user, item, time, event_id, label, type, json_patch(features, marks) FROM events AS entry
+    WHERE label >= 0 AND NOT EXISTS (
+        SELECT 1 FROM events WHERE (event_id, type) = (entry.event_id, entry.type)
+        AND position > entry.position)
     AND NOT (event_id IS NULL AND EXISTS (
         SELECT 1 FROM events WHERE (time, user, item) = (entry.time, entry.user, entry.item)
-        AND position > entry.position AND event_id IS NULL AND NOT impressions))
-    ORDER BY ifnull((SELECT min(position) FROM events WHERE event_id = entry.event_id), position)"""
+        AND type = entry.type AND position > entry.position AND event_id IS NULL
+        AND impressions <= 0))
+    ORDER BY ifnull((
+        SELECT min(position) FROM events WHERE (event_id, type) = (entry.event_id, entry.type)),
+        position)"""
 _LOG_COLUMNS = {
     "user_id": pa.string(),
     "item_id": pa.string(),
     "timestamp": pa.timestamp("us", "UTC"),
     "event_id": pa.string(),
     "label": pa.int8(),
+    TYPE_COLUMN: pa.string(),
 }
 
 
@@ -139,14 +150,20 @@ class Journal:
         return list(map(Entry._make, json.loads(_one(self._db, query, *parameters))))
 
     def _record_schema(self, schema: Schema, folder: Path | None) -> None:
-        if self.get_fact("labelled") not in (None, schema.labelled):
-            kinds = ("clicks alone", "impressions")
+        def kind(labelled: bool, typed: bool) -> str:
+            return "typed events" if typed else "impressions" if labelled else "clicks alone"
+
+        ours = kind(schema.labelled, bool(schema.types))
+        theirs = kind(self.get_fact("labelled"), self.get_fact("typed"))
+        if self.get_fact("labelled") is not None and theirs != ours:
             raise InputError(
-                f"{folder} holds {kinds[not schema.labelled]}, but this model was trained on "
-                f"{kinds[schema.labelled]}. Give it a state folder of its own."
+                f"{folder} holds {theirs}, but this model was trained on {ours}. Give it a state "
+                "folder of its own."
             )
         self.set_fact("labelled", schema.labelled)
+        self.set_fact("typed", bool(schema.types))
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]
+        names += mark_columns(schema).values()
         # An export's 0/1 must not pass for a column that --click-if compares.
         compared = map(key, Condition(schema.click_if, "").names if schema.click_if else ())
         self.set_fact("label column", "is_clicked" if "label" in compared else "label")
@@ -174,17 +191,25 @@ def _migrate(db: sqlite3.Connection, found: int) -> None:
 
 
 def _as_log(db: sqlite3.Connection) -> pa.Table:
-    names = [name for name in _fact(db, "features") if name not in _LOG_COLUMNS]
-    layout = pa.schema(_LOG_COLUMNS | dict.fromkeys(names, pa.string()))
+    kept = {
+        TYPE_COLUMN: _fact(db, "typed"),
+        "label": _fact(db, "labelled") and not _fact(db, "typed"),
+    }
+    roles = {name: kind for name, kind in _LOG_COLUMNS.items() if kept.get(name, True)}
+    names = [name for name in _fact(db, "features") if name not in roles]
+    layout = pa.schema(roles | dict.fromkeys(names, pa.string()))
     cursor, batches = db.execute(_AS_LOG), []
     while rows := cursor.fetchmany(_PAGE):
         *columns, features = zip(*rows, strict=True)
+        columns = [
+            cells for name, cells in zip(_LOG_COLUMNS, columns, strict=True) if name in roles
+        ]
         records = list(map(json.loads, features))
-        columns += [tuple(record.get(name) for record in records) for name in names]
+        columns += [tuple(number_text(record.get(name)) for record in records) for name in names]
         batches.append(pa.record_batch(columns, schema=layout))
     table = pa.Table.from_batches(batches, layout)
-    if not _fact(db, "labelled"):
-        return table.drop_columns("label")
+    if not kept["label"]:
+        return table
     return table.rename_columns({"label": _fact(db, "label column") or "label"})
 
 

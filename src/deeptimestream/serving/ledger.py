@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from deeptimestream.log.schema import ANONYMOUS
 from deeptimestream.reading.distinct import reused_id_error
-from deeptimestream.reading.live import Event, Features
+from deeptimestream.reading.live import Event, Features, Marks
 
-WITHDRAWN = -1  # the label of an entry that takes an `event_id` away from its time
+WITHDRAWN = -1  # the label of an entry that takes an event back, to add it in another form
 
-Key = tuple[str, str, int]  # user, item and time
+Key = tuple[str, str, int, str]  # user, item, time and type
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,8 @@ class Entry(NamedTuple):
     label: int
     event_id: str | None
     features: Features
+    type: str
+    marks: Marks
     impressions: int  # added: 1, 0 or -1
     clicks: int
     # The key's other impressions and clicks, to be set against those in a model's log.
@@ -28,8 +31,12 @@ class Entry(NamedTuple):
     other_clicks: int = 0
 
     @property
+    def event(self) -> tuple[Any, ...]:
+        return self[: len(Event._fields)]
+
+    @property
     def key(self) -> Key:
-        return self.user, self.item, self.time
+        return self.user, self.item, self.time, self.type
 
 
 class Ledger:
@@ -37,17 +44,18 @@ class Ledger:
 
     def __init__(self, stored: Iterable[Entry], count_copies: bool) -> None:
         self._count_copies = count_copies
-        self._by_id: dict[str | None, Entry] = {}
+        self._by_id: dict[tuple[str | None, str], Entry] = {}
         self._by_key: defaultdict[Key, dict[object, Entry]] = defaultdict(dict)
         for entry in stored:
             self._note(entry)
 
     def check(self, events: Sequence[Event]) -> None:
         """Raises if an `event_id` is used for another user or item."""
-        seen: dict[str, Entry | Event] = {}
+        seen: dict[tuple[str, str], Entry | Event] = {}
         for event in events:
             if event.event_id is not None:
-                first = self._by_id.get(event.event_id) or seen.setdefault(event.event_id, event)
+                name = event.event_id, event.type
+                first = self._by_id.get(name) or seen.setdefault(name, event)
                 if first[:2] != event[:2]:
                     raise reused_id_error(event.event_id, first[:2], event[:2])
 
@@ -56,32 +64,36 @@ class Ledger:
         return list(self._entries(Entry(*event, 0, 0)))
 
     def _entries(self, new: Entry) -> Iterator[Entry]:
-        old = self._by_id.get(new.event_id) or self._by_key[new.key].get(self._identity(new))
+        old = self._by_id.get((new.event_id, new.type)) or self._by_key[new.key].get(
+            self._identity(new)
+        )
         if old is not None:
+            is_better = (new.label, -new.time) > (old.label, -old.time)
             new = new._replace(
                 time=min(old.time, new.time),
                 label=max(old.label, new.label),
                 features=old.features | new.features
                 if new.label > old.label
                 else new.features | old.features,
+                marks=new.marks if is_better else old.marks,
             )
-            if new[:6] == old[:6]:
+            if new.event == old.event:
                 return
-            if new.time < old.time:  # a click arrived before its impression
+            # A click arrived before its impression, or brings another weight or outcome.
+            if new.time < old.time or new.marks != old.marks:
                 yield self._counted(old._replace(label=WITHDRAWN))
         yield self._counted(new)
 
     def _counted(self, entry: Entry) -> Entry:
         if not self._by_key[entry.key]:  # the usual case
-            entry = Entry(*entry[:6], 1, entry.label)
+            entry = Entry._make((*entry.event, 1, entry.label, 0, 0))
             self._note(entry)
             return entry
         before = self._counts(entry.key)
         self._note(entry)
         after = self._counts(entry.key)
-        return Entry(
-            *entry[:6], after[0] - before[0], after[1] - before[1], *map(min, before, after)
-        )
+        added = after[0] - before[0], after[1] - before[1]
+        return Entry._make((*entry.event, *added, *map(min, before, after)))
 
     def _counts(self, key: Key) -> tuple[int, int]:
         """Impressions and clicks. An event with no id may be a copy of one that has an id."""
@@ -96,8 +108,9 @@ class Ledger:
             return
         self._by_key[entry.key][self._identity(entry)] = entry
         if entry.event_id is not None:
-            self._by_id[entry.event_id] = entry
+            self._by_id[entry.event_id, entry.type] = entry
 
     def _identity(self, entry: Entry) -> object:
         """What tells an entry from the others of its key."""
-        return object() if entry.event_id is None and self._count_copies else entry.event_id
+        copies_count = self._count_copies or entry.user == ANONYMOUS
+        return object() if entry.event_id is None and copies_count else entry.event_id

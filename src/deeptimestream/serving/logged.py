@@ -5,19 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from deeptimestream.features.timelines import EventColumns
 from deeptimestream.log.event_keys import NO_KEY, event_keys
+from deeptimestream.ops.cpu.search import bisect_each
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.serving.ledger import Entry
-from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.arrays import Array, frozen
+from deeptimestream.units import DAY
 
 _NEVER_VOID = 1 << 62  # other copies, which no log can outnumber
 
 
 def join_to_log(
-    dataset: Dataset, entries: Sequence[Entry], user: Array, item: Array, time: Array, counts: Array
+    dataset: Dataset, entries: Sequence[Entry], rows: EventColumns, counts: Array
 ) -> None:
-    """Correct `time` and `counts`, which are as `SegmentStore.apply` takes them, in place.
+    """Correct `rows.time` and `counts`, which are as `SegmentStore.apply` takes them, in place.
 
     An event that the log has keeps the log's time, and can add only its click. Logged events with
     other ids are no copies of it.
@@ -26,8 +29,18 @@ def join_to_log(
         return
     texts = zip(*((entry.event_id, entry.user, entry.item) for entry in entries), strict=True)
     keys = event_keys(*(pa.array(column, pa.string()) for column in texts))
-    logged = logged_keys, dataset.order, dataset.item, dataset.time, dataset.label
-    _join(keys, *dataset.segment.events.groups.find(user), item, time, counts, *logged)
+    low, high = dataset.groups.find(rows.user)
+    if dataset.log.anonymous is not None:  # they may be most of the log
+        is_anonymous, ends = rows.user == dataset.log.anonymous, (low, high)
+        near = (
+            bisect_each(frozen(dataset.time, np.int64), rows.time + d, *ends) for d in (-DAY, DAY)
+        )
+        low, high = (np.where(is_anonymous, new, old) for new, old in zip(near, ends, strict=True))
+    is_typed = bool(dataset.log.schema.types)
+    types = (rows.marks, dataset.marks) if is_typed else (None, None)
+    logged = logged_keys, dataset.order, dataset.item, dataset.time
+    label = None if is_typed else dataset.label
+    _join(keys, low, high, rows.item, rows.time, counts, *logged, label, *types)
 
 
 @kernel
@@ -43,12 +56,17 @@ def _join(
     logged_item: Array,
     logged_time: Array,
     label: Array | None,
+    marks: Array | None,
+    logged_marks: Array | None,
 ) -> None:
     clicks, impressions, other_clicks, other_impressions = counts
     for row in np.flatnonzero(keys != NO_KEY):
         for event in range(low[row], high[row]):
             if logged_item[event] != item[row] or logged_keys[order[event]] == NO_KEY:
                 continue
+            if marks is not None and logged_marks is not None:  # noqa: SIM102
+                if marks[row, 0] != logged_marks[event, 0]:
+                    continue
             clicked = 1 if label is None else label[event]
             if logged_keys[order[event]] == keys[row]:
                 time[row], impressions[row] = logged_time[event], 0

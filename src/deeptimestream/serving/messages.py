@@ -17,14 +17,14 @@ with_attributes = with_config(ConfigDict(extra="allow"))
 
 @with_attributes
 class Candidate(TypedDict):
-    """An item that is new to the server, with its attributes as further fields."""
+    """Further fields are attributes and context that hold for this candidate."""
 
     item_id: Id
 
 
 @with_attributes
 class PastEvent(Candidate):
-    """A model trained on impressions requires `label`."""
+    """A model trained on impressions requires `label`, and one of typed events their type."""
 
     timestamp: Timestamp
     label: NotRequired[int]
@@ -34,7 +34,7 @@ class PastEvent(Candidate):
 class NewEvent(PastEvent):
     """A row of the log. Further fields are its context, and attributes of its item and user."""
 
-    user_id: Id
+    user_id: Id | None
     event_id: NotRequired[Id]
 
 
@@ -43,11 +43,12 @@ class _Request(BaseModel):
 
 
 class _UserRequest(_Request):
-    user_id: Raw[Id]
+    user_id: Raw[Id | None] = Field(description="Null or empty for an anonymous visitor.")
     timestamp: Raw[Timestamp | None] = Field(None, description="By default, the server's clock.")
     context: dict[str, Any] | None = None
     history: list[Raw[PastEvent]] | None = Field(None, description="Replaces the user's events.")
-    profile: dict[str, Any] | None = Field(None, description="Attributes of a new user.")
+    profile: dict[str, Any] | None = Field(None, description="Attributes of the user.")
+    target: str | None = Field(None, description="One of several objectives, to score or rank by.")
 
 
 class ScoreRequest(_UserRequest):
@@ -62,7 +63,10 @@ class EventsRequest(_Request):
     events: list[Raw[NewEvent]]
 
 
+@with_attributes
 class Scores(TypedDict):
+    """With several objectives, `/v1/score` also has a `score_<name>` list for each."""
+
     scores: list[float]
 
 

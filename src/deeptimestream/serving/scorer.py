@@ -14,29 +14,28 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
-from deeptimestream.features.entities import UNKNOWN
+from deeptimestream.features.ids import UNKNOWN
+from deeptimestream.features.overrides import FIRST_UNKNOWN, Aliases, Overrides, code_unknown
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.features.timelines import EventColumns
+from deeptimestream.features.vocabulary import Bags
+from deeptimestream.log.schema import ANONYMOUS
 from deeptimestream.model.model import Model, Ranked, Time
 from deeptimestream.reading import feature_table, live
 from deeptimestream.reading.formats.records import Record
-from deeptimestream.reading.live import EventBatch, Features, RecordReader, as_id
+from deeptimestream.reading.live import EventBatch, Features, RecordReader, RequestItems, as_user
 from deeptimestream.scoring.scores import best_first, score_items
+from deeptimestream.serving.entries import EntryReader
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.ledger import Entry, Ledger
 from deeptimestream.serving.logged import join_to_log
-from deeptimestream.serving.registry import Pending, Registry
-from deeptimestream.serving.request_entities import (
-    FIRST_REQUEST_CODE,
-    RequestEntities,
-    code_unknown,
-)
+from deeptimestream.serving.registry import Registry
 from deeptimestream.serving.segments import SegmentStore
 from deeptimestream.serving.snapshot import Snapshots
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import MINUTE
 
 _CONTEXTS_CACHED = 1_024
+_NO_ITEMS = RequestItems([], {}, {})
 _SLICE = 1_024  # events applied at a time, while requests wait
 _ON_TIME = 10 * MINUTE  # from the server's clock: such an event is no stray, even after a long lull
 
@@ -59,7 +58,7 @@ class LiveScorer:
     def __init__(self, model: Model, state: str | PathLike[str] | None = None) -> None:
         self.model, self._newest, self._newest_as_of = model, model.newest_event, 0
         self.reader = RecordReader(model.schema, model.newest_event)
-        self._registry = Registry(model)
+        self._registry, self._entries = Registry(model), EntryReader(model)
         self._segments = SegmentStore(model.feature_store, self._registry.entities)
         self._context = lru_cache(_CONTEXTS_CACHED)(lambda pairs: model.context_bag(dict(pairs)))
         self._adding, self._applied = threading.Lock(), 0
@@ -115,23 +114,27 @@ class LiveScorer:
             )
         with self._adding:
             self._owner = os.getpid()
-            related = self._journal.related_to([e for each in batches for e in each.events])
-            ledger, pending = Ledger(related, self.model.schema.count_copies), Pending()
+            events = [[event for row in each.rows for event in row] for each in batches]
+            related = self._journal.related_to(list(chain.from_iterable(events)))
+            ledger = Ledger(related, self.model.schema.count_copies)
             outcomes, entries = list[Receipt | InputError](), list[Entry]()
-            for events, filtered, ignored in batches:
+            for (rows, filtered, ignored), its_events in zip(batches, events, strict=True):
                 try:
-                    ledger.check(events)
-                    self._registry.check_events(events, with_these := pending.copy())
+                    ledger.check(its_events)
                 except InputError as error:
                     outcomes.append(error)
                     continue
-                pending, added = with_these, [ledger.add(event) for event in events]
-                entries += chain.from_iterable(added)
-                new = sum(len(each) == 1 and each[0].impressions for each in added)
-                late = sum(
-                    len(each) == 1 and each[0].clicks > each[0].impressions for each in added
-                )
-                outcomes.append(Receipt(new, late, len(events) - new - late, ignored, filtered))
+                new = late = 0
+                for first, *labels in rows:
+                    added = ledger.add(first)
+                    is_new = sum(entry.impressions for entry in added) > 0
+                    is_late = sum(entry.clicks for entry in added) > 0
+                    entries += added
+                    for label in labels:
+                        entries += (added := ledger.add(label))
+                        is_late |= len(added) == 1
+                    new, late = new + is_new, late + (is_late and not is_new)
+                outcomes.append(Receipt(new, late, len(rows) - new - late, ignored, filtered))
             self._journal.append(entries)
             self._apply(entries)
             if self._snapshots is not None:
@@ -141,39 +144,58 @@ class LiveScorer:
 
     def score(
         self,
-        user: str | int,
+        user: str | int | None,
         items: Iterable[str | int | Record],
         at: Time | None = None,
         context: Record | None = None,
         history: Iterable[Record] | None = None,
         profile: Record | None = None,
+        target: str | None = None,
     ) -> Array:
         """A score for each item, from the events strictly before `at`: by default, now.
 
-        An item is an id, or `{"item_id": ...}` with a new item's attributes; `profile` holds those
-        of a new user. A `history` stands in for all the user's events. None of these is kept.
+        An item is an id, or `{"item_id": ...}` with attributes and context of its own. `profile`
+        holds attributes of the user. A `history` stands in for all the user's events. None of these
+        is kept. `target` names one of several objectives; by default, the main one.
         """
-        time, (ids, described) = self.reader.time(at), self.reader.candidates(items)
-        store, code, codes = self._view(user, ids, described, history, profile)
-        return self._scores(store, code, codes, time, context)
+        name = self.model.schema.objectives[self.model.objective(target)]
+        return self.score_all(user, items, at, context, history, profile)[name]
+
+    def score_all(
+        self,
+        user: str | int | None,
+        items: Iterable[str | int | Record],
+        at: Time | None = None,
+        context: Record | None = None,
+        history: Iterable[Record] | None = None,
+        profile: Record | None = None,
+    ) -> dict[str, Array]:
+        """`score` for every objective, in one pass."""
+        time, given = self.reader.time(at), self.reader.candidates(items)
+        store, code, codes = self._view(user, given, history, profile)
+        bags = self._context_bags(context, given)
+        scores = score_items(self.model.network, store, code, codes, time, bags)
+        return dict(zip(self.model.schema.objectives, scores.T, strict=True))
 
     def rank(
         self,
-        user: str | int,
+        user: str | int | None,
         at: Time | None = None,
         top: int = 10,
         context: Record | None = None,
         history: Iterable[Record] | None = None,
         profile: Record | None = None,
+        target: str | None = None,
     ) -> list[Ranked]:
         """The best items among those with an event before `at`: by default, now."""
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
-        time = self.reader.time(at)
+        time, objective = self.reader.time(at), self.model.objective(target)
         with self._segments.lock:
             items = self._registry.catalogue(time)
-        store, code, _ = self._view(user, [], [], history, profile)
-        scores = self._scores(store, code, items, time, context)
+        store, code, _ = self._view(user, _NO_ITEMS, history, profile)
+        bags = self._context_bags(context, _NO_ITEMS)
+        scores = score_items(self.model.network, store, code, items, time, bags)[:, objective]
         best = best_first(scores, top)
         return list(map(Ranked, store.entities.item_names(items[best]), scores[best].tolist()))
 
@@ -205,53 +227,58 @@ class LiveScorer:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _scores(
-        self,
-        store: FeatureStore,
-        user: int,
-        items: Array,
-        time: int,
-        context: Record | None,
-    ) -> Array:
-        features = self.reader.features(context, "context", "context")
-        bag = self._context(frozenset(features.items()))
-        return score_items(self.model.network, store, user, items, time, bag)
+    def _context_bags(self, context: Record | None, items: RequestItems) -> Bags | None:
+        """One for all the items, or one each if any has context of its own."""
+        shared = self.reader.features(context, "context", "context")
+        if not items.context:
+            return self._context(frozenset(shared.items()))
+        rows = [shared | items.context.get(place, {}) for place in range(len(items.ids))]
+        return self.model.vocabularies["context"].encode(
+            feature_table(rows, self.model.schema.context)
+        )
 
     def _view(
         self,
-        user: str | int,
-        ids: list[str],
-        described: list[tuple[str, Features]],
+        user: str | int | None,
+        items: RequestItems,
         history: Iterable[Record] | None,
         profile: Record | None,
     ) -> tuple[FeatureStore, int, Array]:
-        """The feature store for one request, and the codes of its user and of `ids` in it."""
-        user = as_id(user, "user_id")
+        """The feature store for one request, and the codes of its user and its items in it."""
+        user, schema, size = as_user(user, "user_id"), self.model.schema, len(items.ids)
         attributes = self.reader.features(profile, "user", "profile field")
         entries = [] if history is None else self._history_entries(history, user)
-        described = described + [(e.item, e.features) for e in entries if e.features]
-        every_id = ids + [entry.item for entry in entries]
+        ids = items.ids + [entry.item for entry in entries]
         with self._segments.lock:
             store = self._segments.feature_store()
-            code, codes = store.entities.users.find([user])[0], store.entities.items.find(every_id)
-            if described or attributes:
-                self._registry.check_request(user, attributes, described)
-        if history is None and not described and not attributes:
-            return store, code, codes
+            users, codes = store.entities.users.find([user]), store.entities.items.find(ids)
+        if history is None and not items.attributes and not attributes:
+            return store, users[0], codes
 
-        codes, unknown = code_unknown(every_id, codes)
-        if code == UNKNOWN or unknown:
-            code = FIRST_REQUEST_CODE if code == UNKNOWN else code
-            items = {name: Features() for name in unknown}
-            for name, features in described:
-                items.get(name, {}).update(features)
-            entities = RequestEntities(store.entities, self.model, attributes, items)
-            store = replace(store, entities=entities)
+        if users[0] == UNKNOWN or user == ANONYMOUS:
+            users[0] = FIRST_UNKNOWN
+        code, user_aliases = users, None
+        if attributes:
+            code, user_aliases = Aliases.of(
+                users, feature_table([attributes], schema.user_attributes)
+            )
+        (codes, unknown), item_aliases = code_unknown(ids, codes), None
+        names = [name for name in schema.item_attributes if f"item:{name}" not in schema.namesakes]
+        own = [items.attributes.get(place, {}) for place in range(size)]
+        own += [{n: e.features[n] for n in names if n in e.features} for e in entries]
+        if any(own):
+            table = feature_table(_shared_among(unknown, ids, own, size), schema.item_attributes)
+            codes, item_aliases = Aliases.of(codes, table)
+        store = replace(
+            store, entities=Overrides(store.entities, user_aliases, item_aliases, unknown)
+        )
         if history is not None:
-            rows = self._columns(np.full(len(entries), code, np.int32), codes[len(ids) :], entries)
-            segment = self._segments.personal_segment(rows, _counts(entries)[:2], store.entities)
-            store = replace(store, personal=[segment])
-        return store, code, codes[: len(ids)]
+            time, counts = self._entries.times(entries)[0], self._entries.counts(entries)[:2]
+            rows = self._entries.columns(users.repeat(len(entries)), codes[size:], time, entries)
+            store = replace(
+                store, personal=[self._segments.personal_segment(rows, counts, store.entities)]
+            )
+        return store, code[0], codes[:size]
 
     def _history_entries(self, history: Iterable[Record], user: str) -> list[Entry]:
         ledger = Ledger((), self.model.schema.count_copies)
@@ -260,22 +287,16 @@ class LiveScorer:
         events.sort(key=lambda event: event.time)  # so that none is withdrawn
         return [entry for event in events for entry in ledger.add(event)]
 
-    def _columns(self, user: Array, item: Array, entries: Sequence[Entry]) -> EventColumns:
-        if not self.model.spec.keys_of("context"):
-            return EventColumns(user, item, _times(entries))
-        vocabulary = self.model.vocabularies["context"]
-        table = feature_table([entry.features for entry in entries], self.model.schema.context)
-        return EventColumns(user, item, _times(entries), vocabulary.codes(vocabulary.encode(table)))
-
     def _apply(self, entries: Sequence[Entry]) -> None:
+        entries = self._entries.known(entries)
         for low in range(0, len(entries), _SLICE):
             part = entries[low : low + _SLICE]
-            time, counts = _times(part), _counts(part)
+            (time, tick), counts = self._entries.times(part), self._entries.counts(part)
             with self._segments.lock:
-                user, item, outdated = self._registry.register(part, time)
+                user, item, outdated = self._registry.register(part, time, tick)
                 self._segments.outdate(outdated)
-                join_to_log(self.model.dataset, part, user, item, time, counts)
-                rows = self._columns(user, item, part)._replace(time=time)
+                rows = self._entries.columns(user, item, time, part)
+                join_to_log(self.model.dataset, part, rows, counts)
                 self._segments.apply(rows, counts[:2], counts[2:])
                 on_time = abs(time - live.clock()) < _ON_TIME
                 self._newest = int(time.max(where=on_time, initial=self._newest))
@@ -303,19 +324,23 @@ class LiveScorer:
         with self._segments.lock:
             self._segments.feed_end()
             logged = self._segments.feature_store().personal
-        store, code, codes = self._view(user, [item], [], [], None)
-        rows = self._columns(np.full(1, code), codes, [Entry(user, item, end, 1, None, {}, 1, 1)])
+        store, code, codes = self._view(user, RequestItems([item], {}, {}), [], None)
+        entry = Entry(user, item, end, 1, None, {}, (*log.schema.types, "")[0], {}, 1, 1)
+        rows = self._entries.columns(np.full(1, code), codes, np.full(1, end), [entry])
         segment = self._segments.personal_segment(rows, np.ones((2, 1)), store.entities)
-        store = replace(store, personal=[*logged, segment])
+        store, bags = (
+            replace(store, personal=[*logged, segment]),
+            self._context_bags(None, _NO_ITEMS),
+        )
         for candidates in 1, 64:
-            self._scores(store, code, codes.repeat(candidates), end + 1, None)
+            score_items(self.model.network, store, code, codes.repeat(candidates), end + 1, bags)
 
 
-def _times(events: Sequence[Entry]) -> Array:
-    return np.array([event.time for event in events], dtype=np.int64)
-
-
-def _counts(entries: Sequence[Entry]) -> Array:
-    """[4, entries]: the clicks and impressions that each adds, then its key's others."""
-    counts = [(e.clicks, e.impressions, e.other_clicks, e.other_impressions) for e in entries]
-    return np.array(counts, dtype=np.int64).reshape(-1, 4).T
+def _shared_among(
+    unknown: Sequence[str], ids: Sequence[str], own: list[Features], candidates: int
+) -> list[Features]:
+    """`own`, where an unknown item's rows also take what its other rows say, the newest last."""
+    shared = {name: Features() for name in unknown}
+    for place in [*range(candidates, len(ids)), *range(candidates)]:
+        shared.get(ids[place], {}).update(own[place])
+    return [shared.get(name, {}) | values for name, values in zip(ids, own, strict=True)]

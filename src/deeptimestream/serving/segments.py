@@ -3,7 +3,7 @@
 import logging
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +12,8 @@ import numpy as np
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import Entities
-from deeptimestream.features.spec import CounterSpec, EventType
+from deeptimestream.features.marks import EventType
+from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.timelines import EventColumns, Segment, Timelines
 from deeptimestream.log import period
@@ -44,28 +45,34 @@ class Arrivals(NamedTuple):
 
 
 def index(
-    parts: Sequence[Arrivals], entities: Entities, counters: Iterable[CounterSpec]
+    parts: Sequence[Arrivals], entities: Entities, spec: FeatureSpec, personal: bool = False
 ) -> Segment:
-    """One segment of all the parts' events, with the `counters` built."""
+    """One segment of all the parts' events, ready to be read: if `personal`, only by user."""
     impressions = [part.impressions for part in parts if part.impressions is not None]
     clicks = _timelines([part.clicks for part in parts], entities)
     segment = Segment(clicks, _timelines(impressions, entities) if impressions else None)
-    for counter in counters:
-        segment.of_type(counter.events).counter(counter)
+    for counter in spec.counters:
+        if counter.is_personal or not personal:
+            segment.of_type(counter.events).counter(counter)
+    segment.history(spec)
     return segment
 
 
 def _timelines(parts: Sequence[EventColumns], entities: Entities) -> Timelines:
-    columns = [np.concatenate(each) for each in zip(*parts, strict=True) if each[0] is not None]
-    store, order = store_for(len(columns[0])), entities.timeline_order(*columns[:3])
-    return Timelines(EventColumns(*(store.take(c, order) for c in columns)), entities, store=store)
+    user, item, time, _, marks = events = EventColumns.joined(parts)
+    types = marks[:, 0] if marks is not None and entities.schema.types else None
+    store, order = store_for(len(time)), entities.timeline_order(user, item, time, types)
+    return Timelines(events.stored(order, store), entities, store=store)
 
 
-def _matches(rows: EventColumns, timelines: Timelines) -> tuple[Array, Array]:
-    """Pairs of a row and a position in `timelines` that has its user, item and time."""
+def _matches(rows: EventColumns, timelines: Timelines, marks: slice) -> tuple[Array, Array]:
+    """Pairs of a row and a position in `timelines` that has its user, item, time and `marks`."""
     low, high = (timelines.windows(rows.user, rows.time + step)[1] for step in (0, 1))
     row, position = np.repeat(np.arange(len(low)), high - low), ranges(low, high - low)
     same = timelines.item[position] == rows.item[row]
+    if rows.marks is not None and timelines.marks is not None:
+        ours, theirs = rows.marks[row, marks], timelines.marks[position, marks]
+        same &= np.isclose(ours, theirs, 0, 0, equal_nan=True).all(axis=1)
     return row[same], position[same]
 
 
@@ -82,7 +89,9 @@ class LiveSegment:
 
     @lazy
     def tail(self) -> Array:
-        return period.newest(self.segment.events.time)
+        clicks, events = self.segment.clicks, self.segment.events
+        has_others = events is not clicks and clicks.entities.schema.types
+        return period.newest(np.append(events.time, clicks.time) if has_others else events.time)
 
 
 class SegmentStore:
@@ -96,7 +105,8 @@ class SegmentStore:
         self._logged = logged.shared[0]
         self._labelled = self._logged.impressions is not None
         self._entities, self._spec, self._floor = entities, logged.spec, logged.floor
-        self._levels = [LiveSegment(self._logged, int(self._logged.events.time.max()))]
+        self._levels = [LiveSegment(self._logged, _newest(self._logged))]
+        self._type = slice(bool(entities.schema.types))  # among the marks
         self._buffer: list[Arrivals] = []
         self._buffered = 0
         self._pool = ThreadPoolExecutor(3, "merge")  # so that a huge merge blocks no lesser one
@@ -109,7 +119,7 @@ class SegmentStore:
         types: list[EventType] = ["clicks", "impressions"] if self._labelled else ["clicks"]
         if rows.time.min() <= self._levels[0].newest:
             for number, events in enumerate(types):
-                logged = _matches(rows, self._logged.of_type(events))[0]
+                logged = _matches(rows, self._logged.of_type(events), self._type)[0]
                 changes[number] *= np.bincount(logged, minlength=len(rows.time)) <= others[number]
         self._add(self._arrivals(rows, changes))
         for events, change in zip(types, changes, strict=False):
@@ -123,7 +133,11 @@ class SegmentStore:
     def _remove(self, events: EventType, row: EventColumns) -> None:
         """Rebuilds the level that holds the row. That is rare, and it is usually a small one."""
         while True:
-            found = ((s, _matches(row, s.segment.of_type(events))[1]) for s in self.live()[::-1])
+            found = (
+                (level, _matches(row, level.segment.of_type(events), marks)[1])
+                for marks in (slice(None), self._type)
+                for level in self.live()[::-1]
+            )
             level, positions = next((s, at) for s, at in found if len(at))
             if not level.is_merging:
                 break
@@ -172,8 +186,7 @@ class SegmentStore:
 
     def personal_segment(self, rows: EventColumns, changes: Array, entities: Entities) -> Segment:
         """A segment for the history sent with a request. `changes` are as for `apply`."""
-        counters = (counter for counter in self._spec.counters if counter.is_personal)
-        return index([self._arrivals(rows, changes)], entities, counters)
+        return index([self._arrivals(rows, changes)], entities, self._spec, personal=True)
 
     def settle(self) -> None:
         self.lock.wait_for(lambda: not any(level.is_merging for level in self._levels))
@@ -234,6 +247,10 @@ class SegmentStore:
         self._levels[first : first + len(levels)] = [merged]
 
     def _merged(self, parts: Sequence[Arrivals]) -> LiveSegment:
-        segment = index(parts, self._entities, self._spec.counters)
-        times = segment.clicks.time, segment.events.in_order  # sorted now, not in a request
-        return LiveSegment(segment, max(int(time.max(initial=-NEVER)) for time in times))
+        segment = index(parts, self._entities, self._spec)
+        return LiveSegment(segment, _newest(segment))
+
+
+def _newest(segment: Segment) -> int:
+    times = segment.clicks.time, segment.events.in_order  # sorted now, not in a request
+    return max(int(time.max(initial=-NEVER)) for time in times)

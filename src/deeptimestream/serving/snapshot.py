@@ -53,8 +53,8 @@ class Snapshots:
             return 0
         try:
             verify(self._folder, saved["checksums"])
-            first_seen = _read(self._path(saved["born"]))["born"]
-            levels = [LiveSegment(self._segment(each["name"]), **each) for each in saved["tiers"]]
+            first_seen = _read(self._path(saved["first_seen"]))["first_seen"]
+            levels = [LiveSegment(self._segment(each["name"]), **each) for each in saved["levels"]]
         except (OSError, KeyError, ValueError) as error:
             logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
             return 0
@@ -77,8 +77,10 @@ class Snapshots:
             "fingerprint": self._fingerprint,
             "position": position,
             "registry": registry,
-            "born": f"born-{self._fingerprint}-{position}",
-            "tiers": [{"name": s.name, "newest": s.newest, "outdated": s.outdated} for s in levels],
+            "first_seen": f"first-seen-{self._fingerprint}-{position}",
+            "levels": [
+                {"name": s.name, "newest": s.newest, "outdated": s.outdated} for s in levels
+            ],
         }
         self._position, self._new_ids = position, len(registry["users"]) + len(registry["items"])
         self._writing = self._writer.submit(
@@ -91,8 +93,8 @@ class Snapshots:
     def _save(self, manifest: dict[str, Any], levels: list[LiveSegment], first_seen: Array) -> None:
         try:
             self._folder.mkdir(exist_ok=True)
-            first_seen_file = self._path(manifest["born"])
-            written = {first_seen_file.name: _write(first_seen_file, {"born": first_seen})}
+            first_seen_file = self._path(manifest["first_seen"])
+            written = {first_seen_file.name: _write(first_seen_file, {"first_seen": first_seen})}
             for level in levels:
                 file = self._path(level.name)
                 if file.name in self._written:

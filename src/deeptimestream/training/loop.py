@@ -12,18 +12,16 @@ import torch
 from rich.progress import Progress
 
 from deeptimestream.errors import InputError
-from deeptimestream.evaluation.metrics import deciding_metric, summarise
+from deeptimestream.evaluation.held_out import HeldOut, merit
 from deeptimestream.evaluation.record import VALID_FIGURES, Epoch, Metrics
 from deeptimestream.nn.network import Network
-from deeptimestream.sampling.candidates import Samples
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler, Step
-from deeptimestream.sampling.splits import VALID
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.signals import signals_deferred
 from deeptimestream.training.checkpoints import Identity
 from deeptimestream.training.distributed.gradients import GradientPool
-from deeptimestream.training.held_out import score_samples
+from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.run import RunContext
 from deeptimestream.training.state import Position, State
 from deeptimestream.training.trainer import Trainer
@@ -41,7 +39,7 @@ class Fit(NamedTuple):
 def fit(
     network: Network,
     sampler: BatchSampler,
-    valid: Samples | None,
+    valid: HeldOut | None,
     progress: Progress,
     pretrained: bool = False,
     run: RunContext | None = None,
@@ -87,7 +85,7 @@ class _Loop:
     run: RunContext
     gradients: GradientPool
 
-    def run_epoch(self, valid: Samples | None) -> None:
+    def run_epoch(self, valid: HeldOut | None) -> None:
         position, settings = self.state.position, self.sampler.settings
         loss = self._learn() if position.epoch else None
         metrics = {} if valid is None else self._validate(valid)
@@ -177,19 +175,16 @@ class _Loop:
             "train_loss": position.loss / (position.rounds * self.run.group.size),
         }
 
-    def _validate(self, valid: Samples) -> Metrics:
-        scores = score_samples(
-            self.state.trainer.average, self.sampler.feature_store, valid, self.run.group
-        )
-        _check_finite(float(scores.sum()), self.state.position.epoch)
-        dataset = self.sampler.dataset
-        return summarise(
-            valid.rows.user, valid.label, scores, dataset.clicks_among(dataset.part == VALID)
-        )
+    def _validate(self, valid: HeldOut) -> Metrics:
+        network = self.state.trainer.average
+        score = shared_scorer(network, self.sampler.feature_store, self.run.group)
+        try:
+            return valid.evaluate(network, score)[0]
+        except FloatingPointError:
+            raise _diverged(self.state.position.epoch) from None
 
     def _merit(self, epoch: Epoch) -> float:
-        metric, sign = deciding_metric(labelled=self.sampler.dataset.label is not None)
-        return sign * epoch.valid[metric]
+        return merit(epoch.valid, labelled=self.sampler.dataset.label is not None)
 
     def _save(self) -> None:
         if self.run.checkpoints:
@@ -198,11 +193,15 @@ class _Loop:
 
 def _check_finite(value: float, epoch: int) -> float:
     if not math.isfinite(value):
-        raise InputError(
-            f"The loss stopped being finite in epoch {epoch}. "
-            "Lower --learning-rate, --embedding-rate or --guide-weight."
-        )
+        raise _diverged(epoch)
     return value
+
+
+def _diverged(epoch: int) -> InputError:
+    return InputError(
+        f"The loss stopped being finite in epoch {epoch}. "
+        "Lower --learning-rate, --embedding-rate or --guide-weight."
+    )
 
 
 def _describe(epoch: Epoch) -> str:

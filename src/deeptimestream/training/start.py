@@ -20,7 +20,7 @@ from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
-_FIXED = ("base", "embedding_size", "fields", "split", "protocol")
+_FIXED = ("base", "embedding_size", "fields", "history", "split", "protocol")
 _INHERITED = (*_FIXED, "max_history", "feedback_delay", "leak_check")
 
 
@@ -61,7 +61,8 @@ def spec_for(
     format_1: bool = False,
 ) -> FeatureSpec:
     """The features of a new model. It keeps those that the weights of a `base` were trained on."""
-    spec = feature_spec(settings, dataset.vocabularies, dataset.label is not None, custom, format_1)
+    labelled, marks = dataset.label is not None, base.spec.marks if base else dataset.mark_spec
+    spec = feature_spec(settings, dataset.vocabularies, labelled, custom, format_1, marks)
     if base is None:
         return spec
     kept = ["separate_fields", *["counters", "history_modes"] * (base.network.stream is not None)]
@@ -79,8 +80,9 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
     """Copy in the weights of `base`. A new stream's last layer is zero, so no score changes."""
     _check_held_out(base, dataset)
     theirs = base.network
-    network.embeddings.load_state_dict(theirs.embeddings.state_dict())
-    network.base.load_state_dict(theirs.base.state_dict())
+    for name in "embeddings", "base", "history_marks", "position_bias":
+        if (part := getattr(theirs, name)) is not None:
+            getattr(network, name).load_state_dict(part.state_dict())
     if theirs.stream is None:
         return
     shaping = ("dynamics", "fusion", "item_stream")

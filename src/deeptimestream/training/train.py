@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
+from deeptimestream.evaluation.held_out import HeldOut, unseen_items
 from deeptimestream.evaluation.leaks import refuse_leaks
-from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.record import TrainingRecord
 from deeptimestream.features.counter import NEVER
 from deeptimestream.log.event_log import EventLog
@@ -21,7 +21,7 @@ from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.settings import Settings
 from deeptimestream.training import update
-from deeptimestream.training.held_out import prediction_table, score_samples
+from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.loop import fit
 from deeptimestream.training.run import Folder, RunContext, progress_bars
 from deeptimestream.training.start import (
@@ -67,7 +67,7 @@ def train(
     if base is None:
         log = log if isinstance(log, EventLog) else read_events(log)
     else:
-        log = with_attributes_of(base.log, base.read(log, anew=True))
+        log = with_attributes_of(base.log, base.read(log))
     if chosen.leak_check:
         refuse_leaks(log)
     if run.checkpoints and run.checkpoints.format == 1:  # it began with repeated rows counted
@@ -94,7 +94,7 @@ def train_on(
     format_1 = run.checkpoints is not None and run.checkpoints.format == 1
     spec = spec_for(dataset, settings, custom, base, format_1)
     sampler = BatchSampler(dataset, settings, spec, dataset.events(TRAIN), device.type)
-    valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
+    valid, test = HeldOut.of_part(dataset, VALID), HeldOut.of_part(dataset, TEST)
     if dataset.label is not None:
         dataset.check_enough(dataset.store.take(dataset.label, sampler.events), TRAIN)
     sample = sampler.sample()  # builds the counters
@@ -110,12 +110,11 @@ def train_on(
     result = fit(network.to(device), sampler, valid, progress, base is not None, run)
     del network  # only the best is needed from here
 
-    scores = score_samples(result.network, sampler.feature_store, test, run.group)
+    score = shared_scorer(result.network, sampler.feature_store, run.group)
+    figures, scores = test.evaluate(result.network, score, unseen_items(dataset))
     metrics = {
         "valid": next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch),
-        "test": summarise(
-            test.rows.user, test.label, scores, dataset.clicks_among(dataset.part == TEST)
-        ),
+        "test": figures,
         "train": result.effort | {"prepare_seconds": prepare_seconds},
     }
     record = TrainingRecord(
@@ -125,5 +124,5 @@ def train_on(
         curve=result.curve,
         metrics=metrics,
     )
-    predictions = prediction_table(dataset.log, test, scores)
+    predictions = test.predictions(scores)
     return Model(result.network, dataset.vocabularies, dataset.log, record, predictions, dataset)

@@ -37,9 +37,12 @@ class Trainer:
         return loss
 
     def backward(self, step: Step) -> Tensor:
-        batch, label, weight = step.to(self.network.device)
+        batch, label, weight, offset, position = step.to(self.network.device)
         logits, auxiliary_loss = self.network(batch)
-        loss = binary_cross_entropy_with_logits(logits, label, weight)
+        logits = logits.view(label.shape) if offset is None else logits.view(label.shape) + offset
+        if self.network.position_bias is not None:
+            logits = logits + self.network.position_bias(position)
+        loss = binary_cross_entropy_with_logits(logits, label, weight, reduction="sum") / len(label)
         (loss + auxiliary_loss).backward()
         return loss.detach()
 

@@ -7,22 +7,25 @@ import numpy as np
 from rich.progress import Progress
 
 from deeptimestream.errors import InputError
+from deeptimestream.evaluation.held_out import HeldOut
 from deeptimestream.evaluation.leaks import refuse_leaks
-from deeptimestream.evaluation.metrics import log_loss, summarise
+from deeptimestream.evaluation.metrics import log_loss
 from deeptimestream.evaluation.record import Metrics
 from deeptimestream.features.counter import NEVER
+from deeptimestream.log.attribution import UNATTRIBUTED
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.merge import merge_logs
 from deeptimestream.model.model import Model, load
 from deeptimestream.nn.network import Network
 from deeptimestream.reading import Source
+from deeptimestream.sampling.candidates import Samples
 from deeptimestream.sampling.dataset import Dataset, too_few
 from deeptimestream.sampling.sampler import BatchSampler
-from deeptimestream.sampling.splits import TEST, TRAIN, split_by_last
+from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.training.curves import Curves
-from deeptimestream.training.held_out import prediction_table, score_samples
+from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.loop import fit
 from deeptimestream.training.run import Folder, RunContext, progress_bars
 from deeptimestream.training.start import grown
@@ -65,26 +68,27 @@ def update(
     network, is_new = network.to(run.group.device), model.added_since_training(merged, dataset)
 
     # Growing changes no score, so these are the old model's.
-    unseen = dataset.store.where(np.logical_and, is_new, dataset.is_sample)
-    samples, before = dataset.samples(unseen, TEST, store=dataset.store), None
-    store = dataset.feature_store(model.spec)
+    is_unseen = is_new | _was_open(model, dataset)
+    unseen, predictions, before = HeldOut.among(dataset, is_unseen), model.test_predictions, None
+    samples, store = unseen.samples, dataset.feature_store(model.spec)
     if not too_few(samples.label):
-        scores = score_samples(network, store, samples, run.group)
-        before = summarise(samples.rows.user, samples.label, scores, dataset.clicks_among(is_new))
-        metrics["test"] = before
-    predictions = prediction_table(log, samples, scores) if before else model.test_predictions
-    new = int(is_new.sum())
-    repeated = max(len(given) + given.schema.repeated_rows - new, 0)
+        score = shared_scorer(network, store, run.group)
+        before, scores = unseen.evaluate(network, score, dataset.first_seen > model.learned_until)
+        metrics["test"], predictions = before, unseen.predictions(scores)
+    new = int((is_new & dataset.in_order(log.labels.is_row)).sum())
+    repeated = max(int(given.labels.is_row.sum()) + given.schema.repeated_rows - new, 0)
     metrics["update"] = {"new_events": new, "repeated_events": repeated, "before": before}
 
-    unlearned = is_new | _held_out(model, dataset, ~is_new)
+    unlearned = is_unseen | _relabelled(dataset, is_new) | _held_out(model, dataset, ~is_new)
     record, prepare_seconds = model.record, time.perf_counter() - started
     # If they came from files, this frees as much memory as the new tables take.
     del model, given, merged
     with progress_bars(progress and run.group.is_main) as bars:
-        network, effort = _learn(network, dataset, settings, unlearned, new, bars, run)
+        network, effort = _learn(
+            network, dataset, settings, unlearned, int(is_new.sum()), bars, run
+        )
     if before and len(samples.label) >= _ENOUGH_ROWS:
-        _check_learned(samples.label, scores, score_samples(network, store, samples, run.group))
+        _check_learned(samples, scores, shared_scorer(network, store, run.group)(samples.rows))
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = record.model_copy(update=_fully_trained(log) | {"metrics": metrics})
@@ -111,6 +115,21 @@ def _fully_trained(log: EventLog) -> dict[str, object]:
     return {"learned_until": log.period.end, "held_out_from": None, "appended": 0}
 
 
+def _was_open(model: Model, dataset: Dataset) -> Array:
+    """The events so late in the model's log that an impression then had no label yet."""
+    return dataset.log.labels.is_open(dataset.time, model.newest_trained)
+
+
+def _relabelled(dataset: Dataset, is_new: Array) -> Array:
+    """The impressions that new events label."""
+    found = np.zeros(len(is_new), dtype=bool)
+    if dataset.log.schema.impression_type is None:
+        return found
+    rows = dataset.log.labels.impression_of[dataset.order[is_new]]
+    found[rows[rows != UNATTRIBUTED]] = True
+    return dataset.in_order(found)
+
+
 def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
     """Which of the old events validated or tested `model`, and have not been learned since."""
     held_out = np.zeros(len(is_old), dtype=bool)
@@ -118,8 +137,7 @@ def _held_out(model: Model, dataset: Dataset, is_old: Array) -> Array:
         return held_out
     if model.settings.has_test_period:
         return dataset.time > model.record.learned_until
-    user, time = dataset.user[is_old], dataset.segment.events.user_time[is_old]
-    held_out[is_old] = split_by_last(user, time, dataset.log.user_ids, dataset.store) != TRAIN
+    held_out[is_old] = dataset.split_by_last(is_old) != TRAIN
     return held_out
 
 
@@ -131,9 +149,9 @@ def _update_settings(model: Model, learning_rate: float | None = None) -> Settin
     return Settings.of(**model.settings.model_dump() | changes)
 
 
-def _check_learned(label: Array, before: Array, after: Array) -> None:
+def _check_learned(samples: Samples, before: Array, after: Array) -> None:
     """Raise if log loss on the learned events rose. An update has no validation set."""
-    old, new = log_loss(label, before) or 0, log_loss(label, after) or 0
+    old, new = (log_loss(samples.label, s[:, 0], samples.weight) or 0 for s in (before, after))
     if new > old + _WORSE_BY:
         raise InputError(
             f"The update diverged: log loss on the new events rose from {old:.3f} to {new:.3f}. "
@@ -154,7 +172,9 @@ def _learn(
     if not (unlearned & dataset.is_sample).any():
         return network, None
     times = dataset.segment.events.in_order
-    replay_from = times[-min(unlearned.sum() + replayed, len(times))] if replayed else NEVER
+    share = len(times) / len(unlearned)  # below 1 if impressions are only some of the events
+    back = min(max(int(share * (unlearned.sum() + replayed)), 1), len(times))
+    replay_from = times[-back] if replayed else NEVER
     events = dataset.store.where(
         lambda unlearned, time, is_sample: (unlearned | (time >= replay_from)) & is_sample,
         *(unlearned, dataset.time, dataset.is_sample),

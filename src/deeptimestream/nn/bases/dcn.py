@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.inputs import HEAD, Inputs, Needs, Output, Sizes
+from deeptimestream.nn.inputs import Inputs, Needs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.ops.functional import linear, pool
 
@@ -29,8 +29,8 @@ class DCN(nn.Module):
         super().__init__()
         width = 2 * sizes.item + sizes.side + sizes.dense
         self.crosses = nn.ModuleList(Cross(width) for _ in range(CROSS_LAYERS))
-        self.crossed = nn.Linear(width, 1)
-        self.deep = Perceptron([width, *HEAD])
+        self.crossed = nn.Linear(width, sizes.objectives)
+        self.deep = Perceptron([width, *sizes.head])
 
     def forward(self, inputs: Inputs) -> Output:
         windows = inputs.windows

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.inputs import HEAD, AuxiliaryTargets, Inputs, Needs, Output, Sizes
+from deeptimestream.nn.inputs import AuxiliaryTargets, Inputs, Needs, Output, Sizes
 from deeptimestream.nn.losses import word2vec_loss
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.nn.recurrent import Recurrence
@@ -22,7 +22,7 @@ class DIEN(nn.Module):
         self.extractor = Recurrence(sizes.item)
         self.attention = Attention(sizes.item)
         self.evolver = Recurrence(sizes.item)
-        self.head = Perceptron([4 * sizes.item + sizes.side, *HEAD])
+        self.head = Perceptron([4 * sizes.item + sizes.side, *sizes.head])
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows

@@ -3,7 +3,7 @@
 from torch import nn
 
 from deeptimestream.nn.attention import Attention
-from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.ops.functional import pool
 
@@ -12,7 +12,7 @@ class DIN(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.attention = Attention(sizes.item)
-        self.head = Perceptron([3 * sizes.item + sizes.side, *HEAD])
+        self.head = Perceptron([3 * sizes.item + sizes.side, *sizes.head])
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.ops.functional import pool
 
@@ -17,7 +17,7 @@ class PNN(nn.Module):
         self.fields = width // sizes.field
         row, column = torch.triu_indices(self.fields, self.fields, offset=1)
         self.register_buffer("upper", row * self.fields + column, persistent=False)
-        self.head = Perceptron([width + len(self.upper), *HEAD])
+        self.head = Perceptron([width + len(self.upper), *sizes.head])
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from deeptimestream.nn.inputs import HEAD, Inputs, Output, Sizes
+from deeptimestream.nn.inputs import Inputs, Output, Sizes
 from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.ops.functional import linear, pool
 
@@ -11,8 +11,8 @@ from deeptimestream.ops.functional import linear, pool
 class WideDeep(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.deep = Perceptron([2 * sizes.item + sizes.side, *HEAD])
-        self.wide = nn.Linear(3 * sizes.item + sizes.side, 1)
+        self.deep = Perceptron([2 * sizes.item + sizes.side, *sizes.head])
+        self.wide = nn.Linear(3 * sizes.item + sizes.side, sizes.objectives)
 
     def forward(self, inputs: Inputs) -> Output:
         history, target, side, windows = inputs.history, inputs.target, inputs.side, inputs.windows

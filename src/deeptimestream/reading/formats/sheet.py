@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from python_calamine import CalamineError
@@ -43,6 +43,7 @@ class Sheet:
     allowed: Mapping[str, Kind] | None = None
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     clicks_alone: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for options of `read_events`
 
     def __post_init__(self) -> None:
         if len(self.columns) > MAX_COLUMNS:

@@ -37,7 +37,7 @@ _LAYOUTS = (
     Layout("item", r"movies\.dat", r"^\d+::", movielens.movies_1m),
     Layout("event", _CSV, r"^userId,movieId,rating,timestamp\s*$", movielens.ratings_latest),
     Layout("item", _CSV, r"^movieId,title,genres\s*$", movielens.movies_latest),
-    Layout("event", rf"log_{_CSV}", r"^user_id,video_id,date,hourmin", kuairand.table),
+    Layout("event", rf"log_{_CSV}", r"^user_id,video_id,date,hourmin", kuairand.log),
     Layout("user", rf"user_features{_CSV}", r"^user_id,user_active_degree", kuairand.table),
     Layout("item", rf"video_features_basic{_CSV}", r"^video_id,author_id", kuairand.videos),
     Layout("event", r".*\.parquet", r"article_ids_inview,article_ids_clicked", ebnerd.behaviors),

@@ -1,6 +1,7 @@
 """KuaiRand. The statistics of videos average over the future, so only basic features are used."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,10 +21,15 @@ _ALLOWED: dict[str, Kind] = {
     "music_type": "categorical",
     "video_duration": "numeric",
 }
+_OUTCOMES = ("play_time_ms", "long_view", "is_like")
 
 
 def table(path: Path) -> Sheet:
     return delimited_sheet(path, known_keys())
+
+
+def log(path: Path) -> Sheet:
+    return replace(table(path), defaults={"outcome": _OUTCOMES})
 
 
 def videos(path: Path) -> Sheet:

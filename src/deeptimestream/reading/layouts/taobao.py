@@ -1,4 +1,4 @@
-"""Taobao UserBehavior. Views, purchases, carts and favourites all count as clicks."""
+"""Taobao UserBehavior. Its event types are pv, cart, fav and buy."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,6 @@ from deeptimestream.reading.formats.sheet import Sheet
 
 
 def behaviour(path: Path) -> Sheet:
-    """A few items change category. Each keeps its first."""
     sheet = headless_sheet(path, ["user_id", "item_id", "category", "behavior", "timestamp"], ",")
-    return replace(sheet, allowed={"category": "categorical"})
+    defaults = {"event_col": "behavior", "target": ["pv"]}
+    return replace(sheet, allowed={"category": "categorical"}, defaults=defaults)

@@ -16,11 +16,16 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.errors import InputError
-from deeptimestream.log.schema import DecimalMark, Kind
-from deeptimestream.reading.limits import MAX_CELL_VALUES, MAX_ID_LENGTH
+from deeptimestream.log.attributes import ARROW_TYPES
+from deeptimestream.log.schema import ANONYMOUS, DecimalMark, Kind
+from deeptimestream.reading.limits import (
+    MAX_CELL_VALUES,
+    MAX_ID_LENGTH,
+    MAX_VECTOR_SIZE,
+    MAX_WEIGHT,
+)
 from deeptimestream.reading.parsing.names import key
 
-ARROW_TYPES = {"categorical": pa.string(), "numeric": pa.float64(), "multi": pa.list_(pa.string())}
 _SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "<na>", "\\n", "-", "?"}).union(
     map(str.lower, _SPREADSHEET_ERRORS)
@@ -101,6 +106,14 @@ def identifier(value: object) -> str:
     return normalize("NFC", cell)
 
 
+def user_identifier(value: object) -> str:
+    """`identifier`, but a row with no id is anonymous."""
+    try:
+        return identifier(value)
+    except NoIdError:
+        return ANONYMOUS
+
+
 def exact_below(kind: type) -> int:
     """The size from which a float of this type stands for several whole numbers."""
     return 2 ** (np.finfo(kind).nmant + 1)
@@ -141,6 +154,38 @@ def label(cell: str) -> int:
         ) from None
 
 
+def event_type(cell: str, known: Sequence[str] = ()) -> str:
+    name = category(cell.strip()).casefold()
+    if known and name not in known:
+        raise ValueError(
+            f"is not one of the model's event types: {', '.join(known)}. Correct it, leave such "
+            "rows out, or train anew on a log that has it"
+        )
+    return name
+
+
+def position(cell: str) -> str | None:
+    return None if cell.lower() in MISSING else category(cell)
+
+
+def weight(cell: str, decimal: DecimalMark | None = None) -> float | None:
+    value = number(cell, decimal) if readings(cell) or cell.lower() in MISSING else -1
+    if value is not None and not 0 <= value <= MAX_WEIGHT:
+        raise ValueError(
+            f"is not a weight. Give the number of rows that this one stands for, from 0 to "
+            f"{MAX_WEIGHT:,}, and never a negative one"
+        )
+    return value
+
+
+def outcome(cell: str, decimal: DecimalMark | None = None) -> float | None:
+    if cell.lower() in LABELS:
+        return LABELS[cell.lower()]
+    if not (readings(cell) or cell.lower() in MISSING):
+        raise ValueError("is not a number, as an outcome must be. Correct it")
+    return number(cell, decimal)
+
+
 def readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     bare = _DECORATION.sub("", cell if cell.isascii() else cell.translate(_ASCII_FORMS))
@@ -179,7 +224,22 @@ def values(cell: str) -> list[str] | None:
     return [category(entry) for entry in map(text, entries) if entry] or None
 
 
-READERS = {"categorical": category, "numeric": number, "multi": values}
+def vector(cell: str) -> list[float] | None:
+    """The numbers of a list as JSON, Python or NumPy prints it, or with only separators."""
+    if cell.lower() in MISSING:
+        return None
+    try:
+        entries = np.array(re.findall(r"[^\s,;|\[\](){}]+", cell), dtype=np.float64)
+    except ValueError:
+        entries = np.array([np.nan])
+    if not (np.abs(entries) <= np.finfo(np.float32).max).all():
+        raise ValueError("is not a vector of finite numbers. Write every entry out in full")
+    if len(entries) > MAX_VECTOR_SIZE:
+        raise ValueError(f"has more than {MAX_VECTOR_SIZE:,} entries, the limit for a vector")
+    return entries.astype(np.float32).tolist() or None
+
+
+READERS = {"categorical": category, "numeric": number, "multi": values, "vector": vector}
 
 
 def quoted(cell: object) -> str:

@@ -50,6 +50,15 @@ def as_number_text(column: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(as_text(column), cells.THREE_DECIMALS, r"\10")
 
 
+def as_feature(column: pa.Array) -> pa.Array:
+    """`as_text`, but lists of floats stay numbers: as text, vectors are slow and very large."""
+    if pa.types.is_floating(getattr(column.type, "value_type", pa.null())) and not (
+        pa.types.is_dictionary(column.type)
+    ):
+        return column.cast(pa.list_(pa.float32()))
+    return as_text(column)
+
+
 def as_ids(column: pa.Array) -> pa.Array:
     """`cells.identifier` for a column of any type. Plain ids never pass through Python."""
     if pa.types.is_dictionary(column.type):
@@ -72,6 +81,22 @@ def as_ids(column: pa.Array) -> pa.Array:
     is_text = column.type in (pa.string(), pa.large_string())
     ids = _plain_ids(column) if is_text else pa.nulls(len(column), pa.string())
     return fill_in(ids, column, cells.identifier)
+
+
+def as_optional_ids(column: pa.Array, missing: str | None) -> pa.Array:
+    """`as_ids`, with `missing` for empty cells and placeholders."""
+    if pa.types.is_integer(column.type):
+        return column.cast(pa.string()).fill_null(pa.scalar(missing, pa.string()))
+    texts = as_text(column)
+    has_id = pc.and_not(texts.is_valid(), pc.is_in(texts, _NO_IDS))
+    if not has_id.false_count:
+        return as_ids(column)
+    try:
+        ids = as_ids(column.filter(has_id))
+    except BadCellError as error:
+        error.row = int(np.flatnonzero(has_id)[error.row])
+        raise
+    return pc.replace_with_mask(pa.repeat(pa.scalar(missing, pa.string()), len(texts)), has_id, ids)
 
 
 def _plain_ids(texts: pa.Array) -> pa.Array:

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.schema import DecimalMark, Kind
+from deeptimestream.reading.limits import MAX_VECTOR_SIZE
 from deeptimestream.reading.parsing import cells
-from deeptimestream.reading.parsing.columns import BadCellError, map_cells
+from deeptimestream.reading.parsing.columns import BadCellError, as_text, map_cells
 from deeptimestream.reading.parsing.names import words
 
 FEW_VALUES = 32
@@ -56,10 +57,7 @@ def infer_kind(name: str, sample: list[str], counts: Callable[[], np.ndarray]) -
     if name == "category":
         return "categorical"
     if _are_vectors(sample):
-        raise ValueError(
-            f"holds lists of floats, such as {cells.quoted(sample[0])}, and vectors cannot be "
-            f"features. Pass --multi {name} if they are tags"
-        )
+        return "vector"
     lists = sum(_is_list(cell, bool(named & _LISTS)) for cell in sample)
     if lists > (0 if named & _LISTS else _MIN_LISTS * len(sample)):
         return "multi"
@@ -116,7 +114,7 @@ def is_free_text(name: str, kind: Kind, column: pa.Array) -> bool:
     """Whether nearly every row has a value of its own, from which nothing can be learned."""
     filled = len(column) - column.null_count
     suspect = words(name) & _PROSE or (kind == "categorical" and filled >= _MIN_FREE_TEXT_ROWS)
-    if not suspect or kind == "numeric" or name == "category":
+    if not suspect or kind in ("numeric", "vector") or name == "category":
         return False
     return pc.count_distinct(column).as_py() >= _NEARLY_ALL * filled
 
@@ -128,7 +126,11 @@ def decimal_mark(sample: Iterable[str]) -> DecimalMark | None:
 
 
 def typed(column: pa.Array, kind: Kind, decimal: DecimalMark | None, where: str) -> pa.Array:
-    """A text column as its kind."""
+    """A column of text, or of lists of floats, as its kind."""
+    if pa.types.is_list(column.type):
+        if kind == "vector" and _are_whole_vectors(column):
+            return column
+        column = as_text(column)
     if kind == "numeric" and decimal != "comma":
         with suppress(pa.ArrowInvalid):
             numbers = column.cast(pa.float64())
@@ -139,6 +141,23 @@ def typed(column: pa.Array, kind: Kind, decimal: DecimalMark | None, where: str)
         return map_cells(column, read, cells.ARROW_TYPES[kind])  # type: ignore[arg-type]
     except BadCellError as error:
         raise InputError(f"{where}: {error}.") from None
+
+
+def _are_whole_vectors(column: pa.Array) -> bool:
+    entries, sizes = column.flatten(), pc.list_value_length(column).drop_null().to_numpy()
+    is_finite = not (entries.null_count or pc.is_finite(entries).false_count)
+    return is_finite and bool(((sizes > 0) & (sizes <= MAX_VECTOR_SIZE)).all())
+
+
+def vector_size(column: pa.Array, known: int | None, where: str) -> int | None:
+    """The one length of a column's vectors, which must be `known` if that is given."""
+    sizes = {*pc.list_value_length(column).drop_null().unique().to_pylist(), *filter(None, [known])}
+    if len(sizes) > 1:
+        raise InputError(
+            f"{where} has vectors of unequal length, such as {min(sizes)} and {max(sizes)}. Make "
+            "them all with one encoder. If they are tags, train with --multi for this column."
+        )
+    return next(iter(sizes), None)
 
 
 def _is_list(cell: str, named_as_list: bool) -> bool:

@@ -6,7 +6,11 @@ from functools import lru_cache
 
 # For each role, levels of spellings. A better level wins; two matches in one level are ambiguous.
 _SPELLINGS = {
-    "user": ("user_id", "user uid customer_id visitor_id reviewer_id member_id"),
+    "user": (
+        "user_id",
+        "user uid customer_id visitor_id reviewer_id member_id",
+        "session_id session visit_id visit",
+    ),
     "item": (
         "item_id",
         "item iid video_id movie_id article_id product_id ad_id track_id parent_asin",
@@ -18,6 +22,7 @@ _SPELLINGS = {
         "date created_at",
     ),
     "label": ("label", "click clicked is_click is_clicked clk"),
+    "event": ("event_type", "event event_name behavior behaviour behavior_type action action_type"),
     "category": ("category", "category_id cate_id cat_id cate cat item_category product_category"),
 }
 
@@ -44,5 +49,5 @@ def spellings(role: str) -> list[set[str]]:
 
 def known_keys(more: Iterable[str] = ()) -> set[str]:
     """The keys by which a header is told from the title lines above it."""
-    recognised = (level for role in _SPELLINGS for level in spellings(role))
+    recognised = (level for role in _SPELLINGS if role != "event" for level in spellings(role))
     return {"id", *map(key, more)}.union(*recognised)
