@@ -64,8 +64,8 @@ class Settings(BaseModel):
     )
     leak_check: bool = Field(True, description="Refuse a log that gives its own labels away.")
 
-    train_negatives: int = Field(
-        1, ge=1, le=1000, description="Negatives sampled for each click in training."
+    train_negatives: int | None = Field(
+        None, ge=1, le=1000, description="Negatives for each click; 1, or more for a rare target."
     )
     guide_weight: float = Field(0.5, ge=0, description="λ, the weight of the guide loss.")
     time_free_guide: bool = Field(

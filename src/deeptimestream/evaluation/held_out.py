@@ -129,6 +129,7 @@ class HeldOut:
 def _as_shown(network: Network, scores: Array, position: Array, objective: int) -> Array:
     assert network.position_bias is not None
     bias = network.position_bias(torch.tensor(position, device=network.device))[:, objective]
+    bias -= network.calibration.shift[objective]  # which is for rows with no position
     return (torch.tensor(scores).logit() + bias.cpu()).sigmoid().numpy()
 
 

@@ -1,6 +1,5 @@
 """How a model reads its events' types, weights, positions and outcomes. It is part of the spec."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -40,13 +39,10 @@ class Factor:
 
 
 class Positions(BaseModel):
-    """Training's impressions in each position, and each objective's clicks, by weight."""
-
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     exposure: Factor  # how much a position multiplies clicks, for one and the same item
-    impressions: tuple[float, ...]
-    clicks: tuple[tuple[float, ...], ...]
+    shares: tuple[float, ...]  # of the impressions
 
 
 class MarkSpec(BaseModel):
@@ -86,11 +82,10 @@ class MarkSpec(BaseModel):
             if has_own or events == "impressions"
         }
         positions = None
-        if "position" in marks:
-            known, objectives = shown & ~np.isnan(marks["position"]), range(len(schema.objectives))
-            clicks = [weight[known] * (labels.bits[rows[known]] >> n & 1) for n in objectives]
+        if "position" in marks and (known := shown & ~np.isnan(marks["position"])).any():
             place, item = marks["position"][known].astype(np.int64), log.item[rows[known]]
-            positions = _positions(place, item, weight[known], clicks, len(schema.positions))
+            label = labels.bits[rows[known]] & 1
+            positions = _positions(place, item, weight[known], label, len(schema.positions))
         return cls(
             names=schema.marks,
             types=schema.types,
@@ -127,13 +122,11 @@ def _quantiles(name: str, column: Array, weight: Array) -> Factor:
     return Factor(name, tuple(points.tolist()), tuple(values.tolist()), float(usual))
 
 
-def _positions(
-    place: Array, item: Array, weight: Array, clicks: Sequence[Array], size: int
-) -> Positions:
+def _positions(place: Array, item: Array, weight: Array, label: Array, size: int) -> Positions:
     """Fits clicks = impressions × the item's appeal × the position's exposure, in turns."""
     cells, cell = np.unique(item.astype(np.int64) * size + place, return_inverse=True)
     item_of, place_of = np.unique(cells // size, return_inverse=True)[1], cells % size
-    shown, clicked = np.bincount(cell, weight), np.bincount(cell, clicks[0])
+    shown, clicked = np.bincount(cell, weight), np.bincount(cell, weight * label)
     by_item, by_place = np.bincount(item_of, clicked), np.bincount(place_of, clicked, size)
     exposure, tiny = np.ones(size), np.finfo(float).tiny
     for _ in range(_EXPOSURE_ROUNDS):
@@ -143,6 +136,5 @@ def _positions(
         exposure *= (shown.sum() + tiny) / (shown @ exposure[place_of] + tiny)
     return Positions(
         exposure=Factor("position", tuple(range(size)), tuple(exposure.tolist())),
-        impressions=tuple(np.bincount(place, weight, size).tolist()),
-        clicks=tuple(tuple(np.bincount(place, each, size).tolist()) for each in clicks),
+        shares=tuple(np.bincount(place, weight / (weight.sum() + tiny), size).tolist()),
     )

@@ -223,7 +223,7 @@ class Simulation:
 
     @cached_property
     def log(self) -> EventLog:
-        events, catalogue = self._events, self.catalogue
+        events, catalogue = self.events, self.catalogue
         return EventLog(
             user_ids=self.people.ids,
             item_ids=catalogue.ids,
@@ -239,7 +239,7 @@ class Simulation:
 
     def table(self) -> pa.Table:
         """The events in order of time, as they would be in a file."""
-        return self._table(self._events)
+        return self._table(self.events)
 
     def write_parquet(self, folder: str | Path) -> list[Path]:
         """Write a file for each chunk of users, holding only one chunk's events in memory."""
@@ -304,7 +304,7 @@ class Simulation:
             yield self._draw(np.random.default_rng([self.seed, stop]), user)
 
     @cached_property
-    def _events(self) -> SimulatedEvents:
+    def events(self) -> SimulatedEvents:
         events = SimulatedEvents._make(map(np.concatenate, zip(*self._chunks(), strict=True)))
         order = events.time.argsort(kind="stable")
         return SimulatedEvents._make(column[order] for column in events)

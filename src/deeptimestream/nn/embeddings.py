@@ -11,6 +11,7 @@ from deeptimestream.nn.batch import TokenBags
 from deeptimestream.nn.inputs import Embedded
 from deeptimestream.ops.functional import embedding_bags
 
+VECTOR_LENGTH, VECTOR_SQUARES = 1.0, 1.0
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
@@ -25,6 +26,12 @@ class EmbeddingTable(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, size).normal_(std=INITIAL_SPREAD))
         self.register_buffer("squares", torch.zeros(rows))
         self.register_buffer("quantiles", quantiles, persistent=False)
+
+    @torch.no_grad()
+    def start_as_identity(self, rows: slice, fields: int) -> None:
+        """For a vector's components: from the first step, like items have like embeddings."""
+        self.weight[rows] = torch.eye(*self.weight[rows].shape) * VECTOR_LENGTH * fields**0.5
+        self.squares[rows] = VECTOR_SQUARES
 
     def rearrange(self, source: Tensor) -> None:
         """Make row `i` a copy of row `source[i]`. Second copies start Adagrad afresh."""
@@ -51,6 +58,8 @@ class Embeddings(nn.Module):
             width = 2 * size if is_summed_profile else size  # as in the paper
             quantiles = torch.tensor(vocabulary.quantiles()) if self._numeric.get(name) else None
             self.tables[name] = EmbeddingTable(len(vocabulary), width, quantiles)
+            for rows in vocabulary.vector_rows():
+                self.tables[name].start_as_identity(rows, len(vocabulary.fields))
             self.add_module(name, self.tables[name])
 
     def width(self, *names: str) -> int:

@@ -8,6 +8,7 @@ from deeptimestream.features.marks import MarkSpec
 from deeptimestream.features.spec import FORMAT_1_COUNTERS, FeatureSpec, counters_for, fields_of
 from deeptimestream.nn.bases import BASES
 from deeptimestream.nn.batch import Batch
+from deeptimestream.nn.calibration import Calibration
 from deeptimestream.nn.custom import BUILT_IN, CustomModules, custom_base
 from deeptimestream.nn.embeddings import Embeddings
 from deeptimestream.nn.inputs import Embedded, Inputs, Needs, Output, Sizes
@@ -75,7 +76,9 @@ class Network(nn.Module):
         )
         self.base = custom_base(custom.base, sizes) if custom.base else BASES[settings.base](sizes)
         self.history_marks = HistoryMarks(spec, item) if spec.reads_history_marks else None
-        self.position_bias = PositionBias(places) if (places := spec.marks.positions) else None
+        places, objectives = spec.marks.positions, spec.marks.objectives
+        self.position_bias = PositionBias(places, objectives) if places else None
+        self.calibration = Calibration(objectives)
         self.time_free_guide = SoftmaxGuide() if settings.time_free_guide else None
         self.stream = None
         if dynamics := DYNAMICS.get(settings.dynamics):
@@ -108,4 +111,4 @@ class Network(nn.Module):
             scale = inputs.windows.length.clamp(min=1).rsqrt()[:, None]
             guide_loss = self.time_free_guide(pool(inputs.history, inputs.windows) * scale, inputs)
         logits, base_loss = self.base(enhanced)
-        return Output(logits, base_loss + self.settings.guide_weight * guide_loss)
+        return Output(self.calibration(logits), base_loss + self.settings.guide_weight * guide_loss)

@@ -27,7 +27,7 @@ def with_revisits(
     item[chosen] = events.item[random.integers(low[chosen], high[chosen])]
     visits = _count(events.item, low, high, frozen(item, np.int32))
     likelihood = 1 - share + share * catalogue * visits / np.maximum(high - low, 1)
-    return rows._replace(item=item), -np.log(likelihood, dtype=np.float32)
+    return rows._replace(item=item), -np.log(likelihood, dtype=np.float32)[:, None]
 
 
 @kernel

@@ -23,6 +23,7 @@ from deeptimestream.units import MINUTE, WEEK
 RUN = 32  # samples in a row from one user: they share embedded events
 STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
 LEAST_BATCH = 128
+MOST_NEGATIVES = 15  # for each target by default, so that two fill a run
 MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
 MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
 SAMPLE_COST = 20  # apart from its history, in pairs
@@ -49,7 +50,7 @@ class Step(NamedTuple):
     batch: Batch
     label: Tensor  # [candidates, objectives]
     weight: Tensor  # [candidates, objectives or 1], in the loss
-    offset: Tensor | None = None  # [candidates, 1], added to the logits
+    offset: Tensor | None = None  # added to the logits
     position: Tensor | None = None  # [candidates]
 
     def to(self, device: torch.device) -> "Step":
@@ -71,7 +72,8 @@ class BatchSampler:
         blocks = [events[block] for block in store.blocks(len(events))]
         self._part = max(int(dataset.part[block].max()) for block in blocks)
         self.feature_store = dataset.feature_store(spec)
-        per_event = 1 if dataset.negatives is None else 1 + settings.train_negatives
+        self.negatives = settings.train_negatives or self._default_negatives()
+        per_event = 1 if dataset.negatives is None else 1 + self.negatives
         self.samples = len(events) * per_event
         self.batch_size = size = settings.batch_size or self._default_batch_size(device)
 
@@ -92,10 +94,27 @@ class BatchSampler:
         levels = np.linspace(0, 1, _RECENCY_LEVELS)
         weights = np.exp(settings.recency * settings.has_test_period * levels)
         ages = np.quantile(dataset.time[events[:: max(len(events) // _TIMES_SAMPLED, 1)]], levels)
-        if (weight := dataset.log.mark("weight")) is not None:  # a sample weighs 1 on average
-            some = events[:: max(len(events) // _TIMES_SAMPLED, 1)]
-            self._mean_weight = float(weight[dataset.order[some]].mean()) or 1
+        self._class_weights = self._mean_weights()
         self._weight_by_time = ages, weights / weights.mean()
+
+    def _mean_weights(self) -> Array:
+        """[2, objectives]: of the rows with a label of 0, and of those with 1."""
+        dataset, objectives = self.dataset, self.spec.marks.objectives
+        means = np.ones((2, objectives), dtype=np.float32)
+        if (weight := dataset.log.mark("weight")) is not None:
+            rows = dataset.order[self.events[:: max(len(self.events) // _TIMES_SAMPLED, 1)]]
+            weight, bits = weight[rows], dataset.log.labels.bits[rows]
+            means[:] = weight.mean() or 1
+            for label, number in np.ndindex(means.shape) if dataset.label is not None else ():
+                if (chosen := weight[bits >> number & 1 == label]).any():
+                    means[label, number] = chosen.mean()
+        return means
+
+    def _default_negatives(self) -> int:
+        """So many that an epoch is about as long as if every event were a target."""
+        if (bits := self.dataset.bits) is None:
+            return 1
+        return min(len(bits) // max(np.count_nonzero(bits), 1), MOST_NEGATIVES)
 
     def _default_batch_size(self, device: str) -> int:
         some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]
@@ -143,7 +162,7 @@ class BatchSampler:
         runs = np.sort(runs)
         events = self.events[ranges(self._starts[runs], self._lengths[runs])]
         seed = int(random.integers(2**62))
-        samples = dataset.samples(events, self._part, settings.train_negatives, seed)
+        samples = dataset.samples(events, self._part, self.negatives, seed)
         rows, label, offset = samples.rows, samples.label, None
         if dataset.label is None and dataset.bits is not None:
             clicks = dataset.segment.clicks
@@ -156,11 +175,14 @@ class BatchSampler:
         weight = np.interp(rows.time, *self._weight_by_time).astype(np.float32)
         if dataset.label is None and settings.protocol != "paper":
             self._teach_unseen_items(features, weight, random)
-        if samples.weight is not None:
-            weight *= samples.weight / self._mean_weight
         label, weight = self._by_objective(samples, weight[:, None])
+        if samples.weight is not None:
+            # What a label's rows weigh on average goes into the logit instead. That has the same
+            # optimum and less noise, since a few heavy non-clicks no longer drown the clicks.
+            of_others, of_clicks = self._class_weights
+            weight = weight * samples.weight[:, None] / np.where(label, of_clicks, of_others)
+            offset = np.log(of_others / of_clicks) + (0 if offset is None else offset)
         batch = as_batch(self.feature_store, features, np.flatnonzero(label.any(axis=1)))
-        offset = None if offset is None else offset[:, None]
         columns = label.astype(np.float32), weight, offset, samples.position
         return Step._make([batch, *(None if c is None else torch.from_numpy(c) for c in columns)])
 

@@ -80,7 +80,7 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
     """Copy in the weights of `base`. A new stream's last layer is zero, so no score changes."""
     _check_held_out(base, dataset)
     theirs = base.network
-    for name in "embeddings", "base", "history_marks", "position_bias":
+    for name in "embeddings", "base", "history_marks", "position_bias", "calibration":
         if (part := getattr(theirs, name)) is not None:
             getattr(network, name).load_state_dict(part.state_dict())
     if theirs.stream is None:

@@ -21,6 +21,7 @@ from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.settings import Settings
 from deeptimestream.training import update
+from deeptimestream.training.calibration import calibrate
 from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.loop import fit
 from deeptimestream.training.run import Folder, RunContext, progress_bars
@@ -111,9 +112,13 @@ def train_on(
     del network  # only the best is needed from here
 
     score = shared_scorer(result.network, sampler.feature_store, run.group)
+    validation = next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch)
+    if dataset.label is not None and result.best_epoch:
+        calibrate(result.network, valid, score)
+        validation, _ = valid.evaluate(result.network, score)
     figures, scores = test.evaluate(result.network, score, unseen_items(dataset))
     metrics = {
-        "valid": next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch),
+        "valid": validation,
         "test": figures,
         "train": result.effort | {"prepare_seconds": prepare_seconds},
     }

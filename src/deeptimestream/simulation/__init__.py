@@ -1,0 +1,1 @@
+"""Simulated logs, with the true probabilities that a model should find."""
