@@ -10,6 +10,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 import pytest
+from reading.helpers import T0 as READ_T0
+from reading.helpers import changes_of, items_of
 from tiny import random_model
 
 import deeptimestream as dts
@@ -237,44 +239,49 @@ def test_a_column_named_event_id_that_identifies_no_event_is_listed_as_ignored(s
 
 
 @pytest.mark.parametrize("change", [{"price": 3}, {"category": "other"}, {"city": "elsewhere"}])
-def test_a_changed_attribute_is_refused_by_every_way_in(shop, change):
-    model, (name,) = shop[0], change
-    row, owner = later(**change), "user" if name == "city" else "item"
-    request = (
-        (["i1"], END, None, None, change) if owner == "user" else ([{"item_id": "i1"} | change],)
-    )
+def test_a_changed_attribute_holds_from_its_time_by_every_way_in(shop, change):
+    model, of_user = random_model(shop[0].log), "city" in change
+    row, times = later(label=0, **change), [END, END + 1]
+    rows = [later(timestamp=time) for time in times]
+    unchanged, expected = model.predict(rows, [later(label=0)]), model.predict(rows, [row])
+    assert expected[0] == pytest.approx(unchanged[0], abs=1e-6)
+    assert abs(expected[1] - unchanged[1]) > 1e-4
+    assert model.with_events([row]).predict(rows) == pytest.approx(expected)
+
+    on_its_row = model.predict([row, later()])
+    assert on_its_row[1] == pytest.approx(unchanged[0], abs=1e-6) != on_its_row[0]
+    item, profile = ("i1", change) if of_user else ({"item_id": "i1"} | change, None)
     with dts.LiveScorer(model) as scorer:
-        for way_in in (
-            lambda: model.predict([row]),
-            lambda: model.with_events([row]),
-            lambda: model.evaluate([row]),
-            lambda: dts.update(model, [later()], **{f"{owner}s": [row]}),
-            lambda: scorer.add([row]),
-            lambda: scorer.score(1, *request),
-        ):
-            with pytest.raises(dts.InputError, match=f"{owner} .* is given {name}.* already has"):
-                way_in()
-        assert scorer.stored == 0
+        assert scorer.score(1, [item], END, None, None, profile) == pytest.approx(on_its_row[:1])
+        assert scorer.score(1, ["i1"], END) == pytest.approx(on_its_row[1:])
+        scorer.add([row])
+        assert [scorer.score(1, ["i1"], t)[0] for t in times] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_newcomer_cannot_have_two_values_and_a_known_value_may_be_repeated(shop):
-    model, rows = shop
-    twice = [later("new", price=1), later("new", price=2, timestamp=END + 1)]
+def test_each_row_of_a_newcomer_has_its_own_value_and_a_known_value_may_be_repeated(shop):
+    model = random_model(shop[0].log)
+    twice = [later("new", price=1), later("new", price=2000, timestamp=END + 1)]
+    alone = [model.predict([row])[0] for row in twice]
+    assert model.predict(twice) == pytest.approx(alone, abs=1e-6)
+    after, price = later("new", timestamp=END + 2), {"item_id": "i2", "price": 1}
+    expected = model.predict([after | {"price": 2000}, after, after | {"price": 1}], twice)
+    assert expected[0] == pytest.approx(expected[1], abs=1e-6) != expected[2]
     with dts.LiveScorer(model) as scorer:
-        for way_in in model.predict, model.with_events, scorer.add:
-            with pytest.raises(dts.InputError, match="already has"):
-                way_in(twice)
-        with pytest.raises(dts.InputError, match="lacks"):
-            scorer.score(1, [{"item_id": "i2", "price": 1}])
+        lacked = scorer.score(1, [price, "i2"], END)  # the side table has no price for it
         with pytest.raises(dts.InputError, match="no item attribute 'prize'"):
             scorer.score(1, [{"item_id": "new", "prize": 1}])
         same = scorer.score(1, [{"item_id": "i1", "price": 0.5, "Brand": "b1"}, "i1"], END)
-    assert same[0] == same[1] == pytest.approx(model.predict([later(price="0,50")])[0])
-    with pytest.raises(dts.InputError, match="lacks"):
-        model.predict([later("i2", price=1)])
-    assert model.with_events([later("i2", price=1)]).predict([later("i2", price=1)]) > 0
-    with pytest.raises(dts.InputError, match="already has"):
-        dts.read_events([*rows, later(category="other")])
+        scorer.add(twice)
+        assert scorer.score(1, ["new"], END + 2)[0] == pytest.approx(expected[1], abs=1e-5)
+    assert same[0] == pytest.approx(same[1], abs=1e-6)
+    assert same[0] == pytest.approx(model.predict([later(price="0,50")])[0], abs=1e-6)
+    assert lacked[0] == pytest.approx(model.predict([later() | price])[0], abs=1e-6) != lacked[1]
+
+
+def test_a_category_may_change_within_a_training_log(shop):
+    log = dts.read_events([*shop[1], later(category="other")])
+    assert items_of(log)["i1"] == {"category": "c1"}
+    assert changes_of(log, "item:category")[-1] == ("i1", END - READ_T0, "other")
 
 
 def test_init_from_keeps_the_attributes_of_its_model(shop):

@@ -119,8 +119,9 @@ def training_step(model):
 
 def outputs_and_gradients(network, step):
     """Of one training step, auxiliary losses included, by name and on the CPU."""
-    batch, label, _ = step.to(network.device)
-    output, auxiliary = network.train()(batch)
+    step = step.to(network.device)
+    output, auxiliary = network.train()(step.batch)
+    label = step.label.view_as(output)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(output, label) + auxiliary
     loss.backward()
     found = {

@@ -56,7 +56,7 @@ def test_the_test_period_reaches_neither_the_fit_nor_a_frozen_score(fitted):
 
 def test_recent_counts_find_a_planted_trend():
     dataset = Dataset(simulated(trends=2), dts.Settings())
-    rows, label = dataset.held_out(TEST)
+    rows, label, *_ = dataset.held_out(TEST)
     overall, recent, learned = (gauc(rows.user, label, r.score(rows)) for r in baselines(dataset))
     assert min(recent, learned) > max(overall + 0.15, 0.75)
 

@@ -195,6 +195,7 @@ def test_rank_takes_one_user_in_any_spelling_and_refuses_the_rest():
     model = dts.train(noise(), **QUICK)
     for user in 7.0, "7.0", " 7", np.int64(7), np.float32(7):
         assert model.rank(user) == model.rank("7") != model.rank("nobody")
-    for user in [7], pd.Series([7]), np.array([7]), pa.array([7]), None, 2.0**60, True:
+    assert model.rank(None) == model.rank("") == model.rank("nobody")  # anonymous
+    for user in [7], pd.Series([7]), np.array([7]), pa.array([7]), 2.0**60, True:
         with pytest.raises(dts.InputError, match="user"):
             model.rank(user)

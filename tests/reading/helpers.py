@@ -3,6 +3,8 @@
 import csv
 import io
 
+from deeptimestream.log.attributes import BEFORE, ticks
+
 HEADER = "user_id,item_id,timestamp"
 T0 = 1_798_761_600  # 2027-01-01 00:00 UTC
 
@@ -16,11 +18,20 @@ def rows_of(log):
 
 
 def items_of(log):
+    """The undated values."""
     return dict(zip(log.item_ids.to_pylist(), log.item_attributes.to_pylist(), strict=True))
 
 
 def users_of(log):
     return dict(zip(log.user_ids.to_pylist(), log.user_attributes.to_pylist(), strict=True))
+
+
+def changes_of(log, feature):
+    """The dated values, as (id, seconds after T0, value). A row's is known just after its time."""
+    code, since, value = log.changes[feature]
+    ids = (log.item_ids if feature.startswith("item:") else log.user_ids).take(code)
+    seconds = since // ticks(10**6, BEFORE) - T0
+    return list(zip(ids.to_pylist(), seconds.tolist(), value.to_pylist(), strict=True))
 
 
 def events(n=4, **columns):

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from reading.helpers import T0, events, items_of, users_of
+from reading.helpers import T0, changes_of, events, items_of, users_of
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import feature_table, read_events
@@ -69,7 +69,8 @@ def test_the_category_is_the_tables_or_else_that_of_the_events(seed):
     random.Random(seed).shuffle(rows)
     table = [{"user": "u", "item": i, "ts": T0 + t, "cate_id": c} for i, t, c in rows]
     log = read_events(table, items={"id": ["c"], "Category": ["listed"]})
-    assert [row["category"] for row in items_of(log).values()] == ["x", None, "listed"]
+    assert [row["category"] for row in items_of(log).values()] == [None, None, "listed"]
+    assert changes_of(log, "item:category") == [("a", 1, "x"), ("a", 2, "x")]
 
 
 @pytest.mark.parametrize(
@@ -155,22 +156,23 @@ def test_a_word_among_a_few_amounts_stops_the_command(name):
 
 
 @pytest.mark.parametrize(
-    "vector",
+    ("vector", "expected"),
     [
-        [0.25, -1.5],
-        np.array([1, 0], np.float32),
-        "[0.25, 1e-3]",
-        "[ 0.25 -1.  ]",
-        "{0.25,1}",
-        "0.25|1.5",
-        "0.25,1.5,2",
-        "0.25 1.5 2",
+        ([0.25, -1.5], [0.25, -1.5]),
+        (np.array([1, 0], np.float32), [1, 0]),
+        ("[0.25, 1e-3]", [0.25, 0.001]),
+        ("[ 0.25 -1.  ]", [0.25, -1]),
+        ("{0.25,1}", [0.25, 1]),
+        ("0.25|1.5", [0.25, 1.5]),
+        ("0.25,1.5,2", [0.25, 1.5, 2]),
+        ("0.25 1.5 2", [0.25, 1.5, 2]),
     ],
 )
-def test_a_vector_is_not_taken_for_tags(vector):
+def test_a_vector_is_not_taken_for_tags(vector, expected):
     items = {"id": ["i0", "i1"], "look": [vector] * 2, "size": [1, 2]}
-    with pytest.raises(InputError, match=r"'look' holds lists of floats.*--item-columns"):
-        read_events(events(), items=items)
+    log = read_events(events(), items=items)
+    assert log.schema.item_attributes["look"] == "vector"
+    assert items_of(log)["i0"]["look"] == pytest.approx(expected)
     assert items_of(read_events(events(), items=items, item_columns=["size"]))["i0"] == {
         "size": "1"
     }

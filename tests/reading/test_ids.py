@@ -116,13 +116,23 @@ def test_float32_ids_that_have_merged_are_refused():
         read_events(events(user_id=np.array([7, 123_456_789], np.float32)))
 
 
-@pytest.mark.parametrize("missing", ["NULL", "\\N", "<NA>", "undefined", "nan", ""])
-def test_the_refusal_of_a_missing_id_names_a_filter_that_works(missing, write):
-    path = write(f"Customer ID,item,ts\nNan,i,{T0}\n{missing},i,{T0}\n")
+MISSING = ["NULL", "\\N", "<NA>", "undefined", "nan", ""]
+
+
+@pytest.mark.parametrize("missing", MISSING)
+def test_a_row_with_a_missing_user_id_is_anonymous(missing, write):
+    log = read_events(write(f"Customer ID,item,ts\nNan,i,{T0}\n{missing},i,{T0}\n"))
+    assert log.user_ids.take(log.user).to_pylist() == ["Nan", ""]
+    assert log.user[1] == log.anonymous
+
+
+@pytest.mark.parametrize("missing", MISSING)
+def test_the_refusal_of_a_missing_item_id_names_a_filter_that_works(missing, write):
+    path = write(f"user,Product ID,ts\nu,Nan,{T0}\nu,{missing},{T0}\n")
     with pytest.raises(InputError, match="row 2") as refusal:
         read_events(path)
     log = read_events(path, keep_if=re.search('--keep-if "(.*)"', str(refusal.value))[1])
-    assert log.user_ids.to_pylist() == ["Nan"]
+    assert log.item_ids.to_pylist() == ["Nan"]
 
 
 def test_long_ids_are_refused(write):

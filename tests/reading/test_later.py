@@ -4,7 +4,7 @@ import csv
 
 import pyarrow as pa
 import pytest
-from reading.helpers import T0, events, items_of, rows_of, users_of
+from reading.helpers import T0, changes_of, events, items_of, rows_of, users_of
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.schema import Schema
@@ -39,8 +39,10 @@ def test_standard_names_and_attributes_in_rows_or_tables(schema):
     table = events(label=[1], tab=[1], age=[41], category=["new"])
     log = read_more(table, schema, items={"item_id": ["i0"], "price": [3], "other": [1]})
     assert log.label.tolist() == [1]
-    assert items_of(log) == {"i0": {"category": "new", "price": 3}}
-    assert users_of(log) == {"u0": {"age": 41}}
+    assert items_of(log) == {"i0": {"category": None, "price": 3}}
+    assert users_of(log) == {"u0": {"age": None}}
+    assert changes_of(log, "item:category") == [("i0", 0, "new")]
+    assert changes_of(log, "user:age") == [("u0", 0, 41)]
 
 
 def test_labels_must_match_the_kind_of_model(schema):
@@ -59,8 +61,8 @@ def test_candidates_come_back_as_given_and_unfiltered(schema, write):
     path = write("Who;Item;TS;tab;price;note\nbot;007;1 Jan 2027;1;2,5; x\n")
     given, log = given_and_read(path, schema)
     assert list(given.to_pylist()[0].values()) == ["bot", "007", "1 Jan 2027", "1", "2,5", " x"]
-    assert rows_of(log) == [("bot", "007", T0 * 10**6, "1")]
-    assert items_of(log)["007"]["price"] == 2.5
+    assert rows_of(log) == [("bot", "007", T0 * 10**6, "1", 2.5)]
+    assert log.context.column_names == ["tab", "item:price"]
 
 
 def test_candidates_need_their_context_but_no_rows(schema, write):
@@ -78,7 +80,7 @@ def test_written_ids_read_back_the_same(name, tmp_path):
     write_table(pa.table(events(user_id=IDS, tags=[["=a"]] * len(IDS))), tmp_path / name)
     given, log = given_and_read(tmp_path / name, Schema(item_attributes={"tags": "multi"}))
     assert given["user_id"].to_pylist() == [row[0] for row in rows_of(log)] == IDS
-    assert items_of(log)["i0"] == {"tags": ["=a"]}
+    assert log.context["item:tags"].to_pylist() == [["=a"]] * len(IDS)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 

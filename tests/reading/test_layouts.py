@@ -6,7 +6,7 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading.helpers import T0, items_of, rows_of, users_of
+from reading.helpers import T0, changes_of, items_of, rows_of, users_of
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import read_events, read_more
@@ -103,7 +103,13 @@ def test_a_published_folder_needs_no_options(name, write, tmp_path):
     assert {row[:3] for row in rows_of(log)} == {(user, item, T0 * 10**6)}
     assert log.schema.labelled == (name == "kuairand")
     assert users_of(log) == {user: profile}
-    assert items_of(log) == items_of(read_more(tmp_path, log.schema)) == {item: attributes}
+    assert items_of(log) == {item: attributes}
+    more = read_more(tmp_path, log.schema)
+    if name == "taobao":  # it has no side table, and in later files a row's values are dated
+        assert changes_of(more, "item:category") == [(item, 0, attributes["category"])]
+        assert log.schema.types == more.schema.types == ("pv",)
+    else:
+        assert items_of(more) == {item: attributes}
 
 
 def test_ebnerd_pages_become_impressions(write, tmp_path):

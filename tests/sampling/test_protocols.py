@@ -37,7 +37,7 @@ def earliest(made, column):
 
 def draws(data, part, count):
     """Each positive of a part, with the items drawn against it."""
-    rows, label = data.samples(data.events(part), part, count)
+    rows, label, *_ = data.samples(data.events(part), part, count)
     assert label.tolist() == ([1] + [0] * count) * (len(label) // (count + 1)) != []
     rows = named(data, rows)
     for low in range(0, len(rows), count + 1):
@@ -86,7 +86,7 @@ def test_every_impression_is_a_sample_with_its_own_label():
     made = world(rich=True)
     data, found = dataset_of(made), {}
     for part in (TRAIN, VALID, TEST):
-        rows, label = data.held_out(part)
+        rows, label, *_ = data.held_out(part)
         found |= dict(zip(named(data, rows), label.tolist(), strict=True))
     assert found == dict(zip(triples(made), [e["label"] for e in made.events], strict=True))
 
@@ -153,7 +153,7 @@ def test_only_the_papers_protocol_lets_a_basket_see_itself_in_file_order():
     made = World([event("other", item, T0 - SECOND) for item in "abcxyz"] + basket)
     for settings, expected in (({"protocol": "paper"}, 3), ({"split": "last"}, 1)):
         data = dataset_of(made, **settings)
-        rows, label = data.samples(data.events(TEST), TEST)
+        rows, label, *_ = data.samples(data.events(TEST), TEST)
         rows = rows.take(np.flatnonzero(label & (rows.user == 1)))
         assert read_features(
             data.feature_store(spec_for(data, data.settings)), rows

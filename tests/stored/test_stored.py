@@ -19,7 +19,7 @@ from examples.score_onnx import Scorer
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 def expected(stored, name):
@@ -28,6 +28,18 @@ def expected(stored, name):
 
 def rows(stored, name):
     return pyarrow.csv.read_csv(stored / "inputs" / name).to_pylist()
+
+
+def expected_live(stored, name):
+    """Format 1 leaked the category on a new item's live events to rows from before them."""
+    wanted = expected(stored, name)
+    if stored.name != "format1":
+        return wanted["live"]
+    candidates, live = (rows(stored, f"{wanted['inputs']}/{n}.csv") for n in ("candidates", "live"))
+    first = min(row["timestamp"] for row in live if row["item_id"] == "new item")
+    leaked = [row["item_id"] == "new item" and row["timestamp"] <= first for row in candidates]
+    assert sum(leaked) == 3
+    return np.where(leaked, wanted["scores"], wanted["live"])
 
 
 def assert_same(scores, wanted):
@@ -43,7 +55,7 @@ def test_a_model_scores_as_it_did_and_can_be_saved_and_updated(stored, name, mon
     assert model.metrics == json.loads((folder / "metrics.json").read_text())
     assert len(model.test_predictions) == model.metrics["test"]["rows"]
     assert_same(model.predict(candidates), wanted["scores"])
-    assert_same(model.predict(candidates, live), wanted["live"])
+    assert_same(model.predict(candidates, live), expected_live(stored, name))
     model.save(folder)
     assert_same(dts.load(folder).predict(candidates), wanted["scores"])
     updated = dts.update(folder, live, progress=False)
@@ -78,7 +90,7 @@ def test_a_servers_state_keeps_its_events_and_their_ids(stored, snapshot):
             scorer.score(r["user_id"], [r["item_id"]], r["timestamp"], {"device": r["device"]})[0]
             for r in rows(stored, "impressions/candidates.csv")
         ]
-        assert_same(scores, expected(stored, "impressions")["live"])
+        assert_same(scores, expected_live(stored, "impressions"))
         assert scorer.events()["label"].to_pylist() == [row["label"] for row in live]
         assert scorer.add(live).repeated == len(live)
 

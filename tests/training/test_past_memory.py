@@ -220,8 +220,8 @@ def test_a_large_file_of_candidates_is_scored_in_blocks(tmp_path, monkeypatch):
     assert scored.drop_columns("score") == rows
     assert scored["score"].to_numpy() == pytest.approx(expected, abs=1e-6)
 
-    users = pa.array([*rows["user_id"].to_pylist()[:-1], None])
-    pq.write_table(rows.set_column(0, "user_id", users), tmp_path / "in.parquet")
+    items = pa.array([*rows["item_id"].to_pylist()[:-1], None])
+    pq.write_table(rows.set_column(1, "item_id", items), tmp_path / "in.parquet")
     with pytest.raises(dts.InputError, match=r"in\.parquet, row 900"):
         run(*command)
     assert pq.read_table(tmp_path / "o.parquet") == scored

@@ -83,7 +83,7 @@ def test_after_the_feed_stops_scores_stay_calibrated_and_rank_no_worse_than_the_
     found = {}
     for dynamics in ("none", "jump"):
         model = on_impressions(dynamics)
-        rows, label = model.dataset.held_out(TEST)
+        rows, label, *_ = model.dataset.held_out(TEST)
         stopped = np.full(len(label), model.record.held_out_from)
         rows = rows._replace(time=rows.time + silence, as_of=stopped)
         found[dynamics] = score_rows(model.network, model.feature_store, rows)

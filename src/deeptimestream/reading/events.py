@@ -30,7 +30,7 @@ from deeptimestream.reading.event_types import IMPRESSION, likely_types, typed_o
 from deeptimestream.reading.formats.sheet import Sheet, listed
 from deeptimestream.reading.limits import MAX_OUTCOMES
 from deeptimestream.reading.marks import with_codes
-from deeptimestream.reading.parsing.kinds import infer_kind, is_free_text
+from deeptimestream.reading.parsing.kinds import infer_kind, is_free_text, kind_of_floats
 from deeptimestream.reading.parsing.names import feature_name, key, known_keys
 from deeptimestream.reading.parsing.times import zone
 from deeptimestream.reading.roles import Roles, refuse_hidden_label, training_roles, with_attributes
@@ -247,7 +247,9 @@ def _attribute_kinds(
     kinds, side = {}, entities.side
     for name in entities.names:
         texts = entities.texts(name)
-        known = forced.get(key(name)) or ("vector" if pa.types.is_list(texts.type) else None)
+        known = forced.get(key(name)) or (
+            kind_of_floats(texts) if pa.types.is_list(texts.type) else None
+        )
         known = known or (side.kinds.get(name) if side else None)
         kind = known or _kind(
             space, name, pa.table({"value": texts}).to_reader, f"--{owner}-columns"

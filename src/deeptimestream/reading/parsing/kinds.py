@@ -102,6 +102,12 @@ def _are_vectors(sample: list[str]) -> bool:
     return any(number % 1 for number in floats) or (one_length and bool(floats))
 
 
+def kind_of_floats(lists: pa.Array) -> Kind:
+    """Whole numbers in lists of several lengths are tags that have passed through floats."""
+    is_ragged = len(pc.list_value_length(lists).drop_null().unique()) > 1
+    return "multi" if is_ragged and not (np.asarray(lists.flatten()) % 1).any() else "vector"
+
+
 def _listed_numbers(cell: str) -> list[str]:
     bracketed = cell[0] + cell[-1] in ("[]", "()", "{}")
     entries = re.findall(r"[^\s,;|]+", cell[1:-1] if bracketed else cell)
