@@ -175,6 +175,14 @@ def test_a_graph_has_only_what_onnxruntime_1_22_gets_right(exported):
     assert proto.ir_version <= 10
 
 
+def test_a_plain_log_keeps_the_inputs_and_the_output_of_format_1(exported):
+    first = Scorer(Path(__file__).parents[1] / "stored/format1/export").about["inputs"]
+    scorer = Scorer(exported[1])
+    assert {given.name for given in scorer.session.get_inputs()} <= first.keys()
+    assert [output.name for output in scorer.session.get_outputs()] == ["score"]
+    assert scorer.vocabularies["versions"] == []
+
+
 class Branching(MaxPool):
     def forward(self, history, mask, target, side):
         return super().forward(history, mask, target if mask.any() else -target, side)

@@ -112,6 +112,14 @@ def test_a_published_folder_needs_no_options(name, write, tmp_path):
         assert items_of(more) == {item: attributes}
 
 
+def test_kuairand_has_its_outcomes_by_default(write):
+    header = KUAIRAND.replace("\n", ",is_like,long_view,play_time_ms\n")
+    rows = f"1,2,20270101,0,{T0}000,1,0,1,9000\n1,3,20270101,0,{T0}000,0,0,0,40\n"
+    log = read_events(write(header + rows, "log_standard.csv"))
+    assert log.schema.outcomes == ("play_time_ms", "long_view", "is_like")
+    assert log.marks.tolist() == [[9000, 1, 0], [40, 0, 0]]
+
+
 def test_ebnerd_pages_become_impressions(write, tmp_path):
     pages = {
         "article_id": [None, 9],

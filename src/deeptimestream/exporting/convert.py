@@ -5,9 +5,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass, ShapeInferencePass
+from onnxscript import opset20
+from onnxscript.ir.passes.common import (
+    ClearMetadataAndDocStringPass,
+    RemoveUnusedNodesPass,
+    ShapeInferencePass,
+)
 
 from deeptimestream.errors import InputError
 from deeptimestream.exporting.graph import Graph
@@ -34,8 +40,9 @@ def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
                 kwargs={"request": example},
                 dynamic_shapes={"request": free},
                 input_names=list(inputs),
-                output_names=["score"],
+                output_names=list(graph.outputs),
                 opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -49,8 +56,16 @@ def convert(graph: Graph, inputs: dict[str, Input], path: Path) -> None:
     assert program is not None
     ShapeInferencePass(strict_mode=False)(program.model)  # the exporter leaves some types out
     replace_int64_comparisons(program.model)
+    RemoveUnusedNodesPass()(program.model)  # or onnxruntime warns of unused constants
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the exporter's paths
     program.save(path)
+
+
+def _squeeze(x: Any, dim: int) -> Any:
+    """PyTorch leaves a longer axis alone, as that of several objectives, where ONNX would fail."""
+    axes: Any = [dim]
+    is_single = len(x.shape) and x.shape[dim] == 1
+    return opset20.Squeeze(x, axes) if is_single else opset20.Identity(x)
 
 
 @contextmanager

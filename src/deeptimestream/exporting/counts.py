@@ -13,20 +13,21 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from deeptimestream.features.count_features import (
+    AGE_FEATURES,
     RHYTHM_PRIOR,
     SILENCES,
     feature_scales,
     rhythm_mode,
 )
-from deeptimestream.features.counter import NEVER
+from deeptimestream.features.counter import NEVER, STATE_WIDTH
 from deeptimestream.features.spec import CounterSpec
 from deeptimestream.model.model import Model
-from deeptimestream.ops.cpu.simd import LANES
+from deeptimestream.nn.marks import PiecewiseLinear
 from deeptimestream.ops.reference.modes import decay, wave
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import DAY, MINUTE
 
-STATE = LANES + 3
+STATE = STATE_WIDTH + AGE_FEATURES
 _SILENCES = torch.tensor(SILENCES).float()
 _PAIR = 2**32  # two codes make one number
 
@@ -71,6 +72,12 @@ class CounterFeatures(nn.Module):
         self.spec, modes = counter, counter.modes
         self.register_buffer("table", torch.tensor(modes.table))
         self.register_buffer("scales", torch.tensor(feature_scales(modes)))
+        if not counter.ages:
+            self.scales[:, -AGE_FEATURES:] = 0
+        marks = model.spec.marks
+        self.type_code = None if counter.type is None else marks.types.index(counter.type)
+        factors = counter.factors if counter.is_personal else ()  # a snapshot is weighted already
+        self.factors = nn.ModuleList(PiecewiseLinear(factor, marks.names) for factor in factors)
         if not counter.is_personal and counter not in item_counters(model):
             events = model.dataset.segment.of_type(counter.events)
             keys = events.counter(counter).distinct_keys()
@@ -91,21 +98,27 @@ class CounterFeatures(nn.Module):
             size -= half
         return self.states[torch.where(self.keys[place] == wanted, place, spare)]
 
-    def count(self, counted: Tensor, event_time: Tensor, now: Tensor) -> Tensor:
+    def count(
+        self, counted: Tensor, event_time: Tensor, marks: Tensor | None, now: Tensor
+    ) -> Tensor:
         """The states [queries, STATE] over the events that `counted` [queries, events] marks."""
         age = (now - event_time).float().relu()
-        sums = counted.float() @ (
-            decay(self.table, now - event_time) * wave(self.table, event_time)
-        )
+        jumps = decay(self.table, now - event_time) * wave(self.table, event_time)
+        if marks is not None and self.type_code is not None:
+            counted = counted & (marks[:, 0] == self.type_code)
+        for factor in self.factors:  # as `Timelines._subset`: what counts for nothing has no age
+            weight = factor(marks)
+            counted, jumps = counted & (weight > 0), jumps * weight[:, None]
+        sums = counted.float() @ jumps
         since_last = torch.where(counted, age, age.amax(0)).amin(1)
         since_first = torch.where(counted, age, 0).amax(1)
         seen = counted.float().amax(1)
         rest = torch.stack([seen * since_last / MINUTE, since_first / MINUTE, seen], dim=1)
-        return torch.cat([pad(sums, (0, LANES - self.spec.modes.count)), rest], dim=1)
+        return torch.cat([pad(sums, (0, STATE_WIDTH - self.spec.modes.count)), rest], dim=1)
 
     def forward(self, states: Tensor, time: Tensor) -> Tensor:
         """What `write_features` makes of a reading."""
-        modes, (sums, ages, seen) = self.spec.modes, states.split([LANES, 2, 1], dim=1)
+        modes, (sums, ages, seen) = self.spec.modes, states.split([STATE_WIDTH, 2, 1], dim=1)
         turned = (sums[:, : modes.count] * wave(self.table, time))[:, modes.decays :]
         share = RHYTHM_PRIOR / (RHYTHM_PRIOR + sums[:, rhythm_mode(modes), None])
         rhythms = (turned[:, ::2] + turned[:, 1::2]) * share

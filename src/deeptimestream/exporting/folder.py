@@ -11,11 +11,12 @@ import numpy as np
 from deeptimestream.errors import missing_extra
 from deeptimestream.exporting.counts import snapshot
 from deeptimestream.exporting.graph import Graph
-from deeptimestream.exporting.inputs import describe_inputs
+from deeptimestream.exporting.inputs import describe_inputs, describe_marks, describe_outputs
+from deeptimestream.exporting.items import ItemCodes
 from deeptimestream.model.model import Model, load
 from deeptimestream.storage.folders import replacing
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "dts-export.json"
 
 
@@ -36,11 +37,15 @@ def export(model: Model | str | PathLike[str], out: str | PathLike[str]) -> dict
         convert(Graph(model), inputs, folder / "model.onnx")
         description = {
             "format": FORMAT,
-            **settings.model_dump(include={"base", "dynamics", "max_history", "feedback_delay"}),
+            **settings.model_dump(
+                include={"base", "dynamics", "history", "max_history", "feedback_delay"}
+            ),
             "newest_event": model.newest_event,
             "score": "a click rate" if model.schema.labelled else "a rank order, not a click rate",
             "largest_difference": check(folder / "model.onnx", model, counts),
             "inputs": {name: kind._asdict() for name, kind in inputs.items()},
+            "outputs": list(describe_outputs(model)),
+            "marks": describe_marks(model),
         }
         np.savez(folder / "item_counts.npz", allow_pickle=False, **counts)
         (folder / "vocabularies.json").write_text(json.dumps(_vocabularies(model)))
@@ -52,6 +57,8 @@ def _vocabularies(model: Model) -> dict[str, list[Any]]:
     """A field's `first_row` stands for unknown, and its values follow."""
     items = model.feature_store.entities.items
     vocabularies: dict[str, list[Any]] = {"items": items.names(np.arange(len(items)))}
+    codes = ItemCodes.of(model)
+    vocabularies["versions"] = list(zip(items.names(codes.item), codes.times.tolist(), strict=True))
     for table in ("profile", "context"):
         if vocabulary := model.vocabularies.get(table):
             vocabularies[table] = [

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from deeptimestream.exporting.counts import CounterFeatures, clock_features, item_counters
+from deeptimestream.exporting.inputs import describe_outputs
+from deeptimestream.exporting.items import ItemCodes
 from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES
 from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.store import USER_GRACE
@@ -22,11 +24,11 @@ GraphInputs = dict[str, Tensor]  # see `describe_inputs`
 
 
 class Graph(nn.Module):
-    """Items are embedded ahead. The last row of each table by item stands for new ones."""
+    """Items are embedded ahead, a row for each of `ItemCodes`. The last stands for new ones."""
 
     vectors: Tensor
     dense: Tensor | None
-    item_keys: Tensor  # [items, keys], the codes of the attributes that counters go by
+    item_keys: Tensor  # [codes, keys + 1], the attributes that counters go by, and the item
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -34,18 +36,24 @@ class Graph(nn.Module):
         self.spec, self.passed_in, store = model.spec, item_counters(model), model.feature_store
         self.counters = nn.ModuleList(CounterFeatures(model, each) for each in self.spec.counters)
         self.starts = {name: torch.tensor(v.starts) for name, v in model.vocabularies.items()}
+        self.outputs = describe_outputs(model)
 
-        entities, items = store.entities, np.append(np.arange(len(model.log.item_ids)), UNKNOWN)
+        entities, (items, tick) = store.entities, ItemCodes.of(model).meanings()
         bags = {
-            name: entities.bags[name].take(items) for name in ITEM_TABLES if name in self.starts
+            name: entities.bags[name].take(items, tick)
+            for name in ITEM_TABLES
+            if name in self.starts
         }
         vectors, dense = self.network.embeddings(token_bags(store, bags), *ITEM_TABLES)
-        keys = [entities.key_codes(key, items, items, None) for key in self.spec.keys_of("item")]
+        keys = [
+            entities.key_codes(key, items, items, None, tick) for key in self.spec.keys_of("item")
+        ]
+        self.has_versions = len(items) > len(entities.items) + 1
         self.register_buffer("vectors", vectors)
         self.register_buffer("dense", dense)
         self.register_buffer("item_keys", torch.tensor(np.column_stack([*keys, items])))
 
-    def forward(self, request: GraphInputs) -> Tensor:
+    def forward(self, request: GraphInputs) -> tuple[Tensor, ...]:
         item, clicks, time = request["item"], request["history_item"], request["time"]
         candidates, length, zero = item.shape[0], clicks.shape[0], torch.zeros_like(time)
         history = EqualWindows(
@@ -58,14 +66,18 @@ class Graph(nn.Module):
         dense = None if self.dense is None else _by_item(self.dense, items)
         bags = {n: self._bags(n, request) for n in self.starts if n not in ITEM_TABLES}
         embedded = Embedded(_by_item(self.vectors, items), dense)
-        return self.network(Batch(bags, history, timing), embedded).logits.sigmoid()
+        batch = Batch(bags, history, timing, marks=request.get("history_marks"))
+        scores = self.network(batch, embedded).logits.sigmoid()
+        if len(self.outputs) == 1:
+            return (scores,)
+        return tuple(scores[:, objective] for objective in self.outputs.values())
 
     def _tokens(self, table: str, request: GraphInputs) -> tuple[Tensor, Tensor, Tensor]:
         """Rows and weights [bags, 1, tokens], and each token's field as [bags, fields, tokens]."""
         rows, weights = (request[f"{table}_{part}"] for part in ("rows", "weights"))
         rows, weights = (x[None, None] if x.dim() == 1 else x[:, None] for x in (rows, weights))
         starts = self.starts[table][:, None]
-        return rows, weights, (starts[:-1] <= rows) & (rows < starts[1:]) & (weights > 0)
+        return rows, weights, (starts[:-1] <= rows) & (rows < starts[1:]) & (weights != 0)
 
     def _bags(self, table: str, request: GraphInputs) -> TokenBags:
         rows, weights, in_field = self._tokens(table, request)
@@ -76,6 +88,9 @@ class Graph(nn.Module):
     def _key_codes(self, key: str, item: Tensor, codes_in: Callable[[str], Tensor]) -> Tensor:
         """As `Entities.key_codes`. `codes_in` gives the codes of a table's fields."""
         owner, _, name = key.partition(":")
+        if key == "item" and self.has_versions:
+            known = _by_item(self.item_keys, item)[:, -1]
+            return torch.where(known == UNKNOWN, item, known)
         if key == "item":
             return item
         if key in (attributes := self.spec.keys_of("item")):
@@ -105,12 +120,12 @@ class Graph(nn.Module):
             return of_candidates(table)
 
         event_time = events("time")
-        visible = {
-            "clicks": event_time < time - self.spec.feedback_delay,
-            "impressions": event_time < time,
-        }
+        marks = events("marks") if "event_marks" in request else None
+        among: dict[str, Tensor] = {}  # where a counter's events are not all of them
         if "event_label" in request:
-            visible["clicks"] &= events("label") == 1
+            among["clicks"] = events("label") == 1
+        elif marks is not None and (impression := self.spec.marks.impression_type) is not None:
+            among = {"clicks": marks[:, 0] != impression, "impressions": marks[:, 0] == impression}
         features = {}
         for counter in cast(Iterable[CounterFeatures], self.counters):
             spec = counter.spec
@@ -120,11 +135,13 @@ class Graph(nn.Module):
             elif not spec.is_personal:
                 states = counter.look_up(keys)
             else:
-                counted = visible[spec.events][None]
+                counted = (event_time < time - self.spec.feedback_delay * spec.is_delayed)[None]
+                if spec.events in among:
+                    counted = counted & among[spec.events]
                 for key, codes in zip(spec.keys[1:], keys, strict=True):
                     alike = codes[:, None] == self._key_codes(key, events("item"), of_events)
                     counted = counted & alike & (codes[:, None] != UNKNOWN)
-                states = counter.count(counted, event_time, now)
+                states = counter.count(counted, event_time, marks, now)
             features[spec] = counter(states, time)
         by_query = [features[spec] for spec in self.spec.query_counters]
         by_candidate = [features[spec] for spec in self.spec.candidate_counters]

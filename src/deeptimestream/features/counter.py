@@ -23,6 +23,7 @@ from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 from deeptimestream.storage.arrays import Array, changes, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
 
+STATE_WIDTH = LANES  # of a counter's sums: a mode in each lane, and then zeros
 STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
 NEVER = np.iinfo(np.int64).max
 _AHEAD = 4  # queries
@@ -35,14 +36,14 @@ _EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
 class Reading:
     """Counts for some queries. Counters add into it, so they merge in any order."""
 
-    sums: Array  # [queries, LANES], a mode in each lane
+    sums: Array  # [queries, STATE_WIDTH]
     events: Array  # [queries]
     oldest: Array  # [queries, 1 + strays], the times of the first events, in order
     last: Array  # [queries]
 
     @classmethod
     def empty(cls, size: int, strays: int = 0) -> "Reading":
-        sums, events = np.zeros((size, LANES), dtype=np.float32), np.zeros(size, dtype=np.int64)
+        sums, events = np.zeros((size, STATE_WIDTH), np.float32), np.zeros(size, np.int64)
         return cls(sums, events, np.full((size, 1 + strays), NEVER), np.full(size, -NEVER))
 
     @property

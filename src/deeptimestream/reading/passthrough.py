@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -15,6 +16,8 @@ from deeptimestream.reading.sources import Source, folder_for
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.columns import in_memory
 from deeptimestream.storage.disk import DiskStore
+
+T = TypeVar("T")
 
 
 def rows_as_given(source: Source, schema: Schema) -> pa.Table:
@@ -36,7 +39,7 @@ def with_scores(rows: pa.Table, scores: Mapping[str, Array]) -> pa.Table:
     return rows
 
 
-def score_columns(scores: Mapping[str, Array]) -> dict[str, Array]:
+def score_columns(scores: Mapping[str, T]) -> dict[str, T]:
     each = {f"score_{name}": column for name, column in scores.items() if len(scores) > 1}
     return {"score": next(iter(scores.values()))} | each
 
