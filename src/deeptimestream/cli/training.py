@@ -35,7 +35,7 @@ def prepare(
         note_understood(log, {})
         prepare(log, out)
     if as_json:
-        show_json({"events": len(log), "out": str(out)})
+        show_json({"events": int(log.labels.is_row.sum()), "out": str(out)})
     note(f"Prepared in {out}. Train on it with `dts train {out} --out MODEL`.")
 
 

@@ -52,6 +52,12 @@ class Statements(NamedTuple):
         starts = all_.starts_of_runs()
         return all_.take(np.flatnonzero(starts | np.roll(starts, -1)))
 
+    def without(self, others: "Statements") -> "Statements":
+        """Without those that tie with `others`, which have one for each code, in order."""
+        place = np.minimum(np.searchsorted(others.code, self.code), len(others.code) - 1)
+        is_tied = (others.code[place] == self.code) & (others.since[place] == self.since)
+        return self.take(np.flatnonzero(~is_tied))
+
     def starts_of_runs(self) -> Array:
         return changes(self.code) | changed_values(self.value)
 
@@ -102,12 +108,16 @@ def versions_of(owner: str, undated: pa.Table, stated: Changes) -> Versions | No
 
 def differ(one: pa.Array, other: pa.Array) -> Array:
     """For each row, whether two typed values differ. Null equals only null."""
-    found = pc.not_equal(one.is_valid(), other.is_valid()).to_numpy(zero_copy_only=False).copy()
-    both = np.flatnonzero(pc.and_(one.is_valid(), other.is_valid()))
+    found = np.asarray(one.is_valid()) != np.asarray(other.is_valid())
+    if is_vector := _is_vector(one):  # they may not have been checked yet
+        found |= differ(one.value_lengths(), other.value_lengths())
+    both = np.flatnonzero(~found & np.asarray(one.is_valid()))
     one, other = one.take(both), other.take(both)
-    if len(both) and (pa.types.is_floating(one.type) or _is_vector(one)):
-        a, b = (np.asarray(x.flatten() if _is_vector(x) else x) for x in (one, other))
-        found[both] = ~np.isclose(a, b, _TOLERANCE, 0).reshape(len(both), -1).all(axis=1)
+    if is_vector:
+        unlike = one.value_parent_indices().filter(differ(one.flatten(), other.flatten()))
+        found[both[unlike]] = True
+    elif pa.types.is_floating(one.type):
+        found[both] = ~np.isclose(one, other, _TOLERANCE, 0)
     elif len(both):
         found[both] = pc.not_equal(_sortable(one), _sortable(other))
     return found

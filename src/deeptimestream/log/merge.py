@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from deeptimestream.log.attributes import AFTER, Statements, differ, looked_up, ticks
 from deeptimestream.log.event_keys import NO_KEY
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.repeats import resolve_repeats, typed, typed_items
+from deeptimestream.log.repeats import resolve_repeats, typed, typed_items, upgraded_marks
 from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.arrow import plain, positions_in
@@ -44,6 +44,10 @@ def merge_logs(old: EventLog, new: EventLog) -> Merged:
         given[old_rows], is_open[new_rows] = True, False
         new = replace(new, time=store.copy(new.time))
         new.time[new_rows] = old.time[old_rows]
+        if old.marks is not None and new.marks is not None:
+            marks = store.copy(new.marks)
+            marks[new_rows] = upgraded_marks(old.marks[old_rows], marks[new_rows])
+            new = replace(new, marks=marks)
 
     stack, since = _Stack([old, new]), new.time.min(initial=np.iinfo(np.int64).max)
     recent = store.where(lambda time: time >= since, old.time)
@@ -226,33 +230,40 @@ def _merge_entities(owner: str, logs: Sequence[EventLog]) -> _Entities:
         return _Entities(ids[0], [np.arange(len(ids[0]), dtype=np.int32)], tables[0], own)
     merged = pa.concat_arrays(ids).unique().sort()
     places, attributes = [positions_in(merged, each) for each in ids], dict[str, pa.Array]()
-    changes: dict[str, Statements] = {}
+    changes, is_known = dict[str, Statements](), np.zeros(len(merged), dtype=bool)
     for log, table, place in zip(logs, tables, places, strict=True):
         rows = np.full(len(merged), -1)
         rows[place] = np.arange(len(place))
         for name in table.column_names:
             feature = f"{owner}:{name}"
-            column, parts = plain(table[name]).take(pa.array(rows, mask=rows < 0)), []
+            column = plain(table[name]).take(pa.array(rows, mask=rows < 0))
+            older = changes.get(feature)
             if stated := log.changes.get(feature):
-                parts.append(stated := stated._replace(code=place[stated.code]))
+                stated = stated._replace(code=place[stated.code])
+            parts = [older, stated]
             if name in attributes:
-                known = attributes[name] = pc.coalesce(attributes[name], column)
-                latest = changes[feature].latest(known) if feature in changes else known
-                parts += filter(None, [changes.get(feature), _news(column, latest, stated, logs)])
-            attributes.setdefault(name, column)
-            if parts:
-                changes[feature] = Statements.of(parts)
+                column, given = pc.if_else(is_known, attributes[name], column), column
+                if news := _news(given, older.latest(column) if older else column, stated, logs):
+                    parts = [older and older.without(news), stated, news]
+            attributes[name] = column
+            if any(parts):
+                changes[feature] = Statements.of(list(filter(None, parts)))
+        is_known[place] = True
     return _Entities(merged, places, pa.table(attributes), changes)
 
 
 def _news(
     given: pa.Array, latest: pa.Array, dated: Statements | None, logs: Sequence[EventLog]
 ) -> Statements | None:
-    """What a newer table changes. It has no times, so it holds from the end of the logs."""
-    is_new = differ(given, latest) & given.is_valid().to_numpy(zero_copy_only=False)
+    """What a newer table changes. It has no times, so it holds from the end of the logs.
+
+    An id's first value holds for all the newer events, as a new id's does.
+    """
+    is_first = np.asarray(latest.is_null())
+    is_new = differ(given, latest) & np.asarray(given.is_valid())
     if dated:
-        is_new[dated.code] = False
+        is_new[dated.code] &= is_first[dated.code]
     if not len(code := np.flatnonzero(is_new).astype(np.int32)):
         return None
-    end = max(log.period.end for log in logs)
-    return Statements(code, ticks(np.full(len(code), end), AFTER), given.take(code))
+    since = np.where(is_first[code], logs[0].period.end, max(log.period.end for log in logs))
+    return Statements(code, ticks(since, AFTER), given.take(code))

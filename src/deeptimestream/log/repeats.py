@@ -49,6 +49,11 @@ def typed_items(log: EventLog, store: ColumnStore) -> Array:
     return log.item if types is None else store.map(typed, log.item, types)
 
 
+def upgraded_marks(impression: Array, click: Array) -> Array:
+    """A late click brings its weight and outcomes. What it lacks, such as the position, stays."""
+    return np.where(np.isnan(click), impression, click)
+
+
 def resolve_repeats(columns: Sequence[Array], source: Array | None, store: ColumnStore) -> Array:
     """A mask of the rows to keep, given their user, item, time and any label.
 

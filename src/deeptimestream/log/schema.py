@@ -50,7 +50,7 @@ class Schema(BaseModel):
 
     count_copies: bool = False  # identical rows of one file are separate events: see `repeats`
     ignores_event_id: bool = False  # that column named something else, such as a page view
-    overruled: tuple[str, ...] = ()  # as "item:category", where a side table overruled the events
+    overruled: tuple[str, ...] = ()  # attributes, as "item:price", that events' columns do not set
     decimal_marks: dict[str, DecimalMark] = {}  # that training found, as for "item:price"
 
     @property
@@ -92,6 +92,11 @@ class Schema(BaseModel):
         """The columns of `EventLog.marks`."""
         named = [role for role in ("weight", "position") if role in self.columns]
         return (*["type"] * bool(self.types), *named, *(f"outcome:{n}" for n in self.outcomes))
+
+    @property
+    def mark_columns(self) -> dict[str, str]:
+        """The column of each mark but the type."""
+        return {m: self.columns.get(m) or m.partition(":")[2] for m in self.marks if m != "type"}
 
     def for_candidates(self) -> "Schema":
         """For rows to score, of which only what is known beforehand is read."""

@@ -32,6 +32,7 @@ from deeptimestream.ops.devices import find_device
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.formats.sheet import listed
 from deeptimestream.reading.live import RecordReader, as_user
+from deeptimestream.reading.marks import recoded
 from deeptimestream.reading.parsing.cells import quoted
 from deeptimestream.reading.parsing.names import key
 from deeptimestream.reading.sources import paths_of
@@ -49,7 +50,9 @@ from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
 STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
-_MARKS = ("marks", "types", "positions", "attribution_window")
+# What a log that was read on its own must share with the model's, in whole and in part.
+_SHARED = ("labelled", "context", "marks", "targets", "attribution_window")
+_AMONG = ("user_attributes", "item_attributes", "vector_sizes")
 ROWS_PER_STALE_ROW = 100  # up to one stale row in this many gives no warning
 
 
@@ -150,14 +153,14 @@ class Model:
             return read_more(events, self.schema, self.log, items=items, users=users)
         if items is not None or users is not None:
             raise InputError("This log has been read already. Give its side tables with its files.")
-        for name in ("labelled", "context", "user_attributes", "item_attributes", *_MARKS):
+        for name in (*_SHARED, *_AMONG):
             given, known = getattr(log.schema, name), getattr(self.schema, name)
-            if given != known and not ("attributes" in name and given.items() <= known.items()):
+            if given != known and not (name in _AMONG and given.items() <= known.items()):
                 raise InputError(
                     f"This log has {name} = {given}, but the model's had {known}. Pass the file or "
                     "table itself, and it is read as the training log was."
                 )
-        return log
+        return recoded(log, self.schema)
 
     def predict(
         self, candidates: Source, events: Source | EventLog | None = None, target: str | None = None

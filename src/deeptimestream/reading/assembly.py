@@ -12,7 +12,7 @@ from deeptimestream.errors import InputError
 from deeptimestream.log.attributes import BEFORE, Statements, ticks
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.schema import ANONYMOUS, Schema
-from deeptimestream.reading.marks import read_marks
+from deeptimestream.reading.marks import CODED, read_marks
 from deeptimestream.reading.parsing import cells
 from deeptimestream.reading.parsing.kinds import decimal_mark, typed, vector_size
 from deeptimestream.reading.side_tables import SideTable
@@ -79,7 +79,7 @@ def with_statements(
     dated = dict(entities.dated)
     for feature in features:
         name = feature.partition(":")[2]
-        stated = stated_by(space, events, feature, entities.codes, schema)
+        stated = stated_by(space, events, feature, entities.codes, schema, dated.get(name, ()))
         if len(entities.ids) and entities.ids[0].as_py() == ANONYMOUS:  # nobody in particular
             stated = stated.take(np.flatnonzero(stated.code))
         dated[name] = [*dated.get(name, ()), stated]
@@ -119,7 +119,7 @@ def assemble(
     """
     entities, decimals = {"user": users, "item": items}, dict(schema.decimal_marks)
     numeric = [feature for feature, kind in schema.feature_kinds.items() if kind == "numeric"]
-    for feature in (*numeric, *(f"outcome:{name}" for name in schema.outcomes)):
+    for feature in (*numeric, *(mark for mark in schema.marks if mark not in CODED)):
         owner, _, name = feature.partition(":")
         column = events.reader(value=feature) if feature in events.schema.names else None
         if owner in entities and name in entities[owner].names:

@@ -20,6 +20,9 @@ def check_training_log(log: EventLog) -> None:
         )
     if (weight := log.mark("weight")) is not None and not weight.any():
         raise InputError(f"--weight-col {log.schema.columns['weight']} is 0 in every row.")
+    for name in log.schema.outcomes:
+        if (outcome := log.mark(f"outcome:{name}")) is not None and np.isnan(outcome).all():
+            raise InputError(f"--outcome {name} is empty in every row. Leave it out.")
     if not log.schema.labelled:
         if log.schema.positions:
             raise InputError(

@@ -13,6 +13,7 @@ from deeptimestream.errors import InputError
 from deeptimestream.log.event_keys import NO_KEY, event_keys
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.merge import counted_once, only
+from deeptimestream.log.repeats import upgraded_marks
 from deeptimestream.reading.parsing.cells import quoted
 from deeptimestream.reading.roles import Roles
 from deeptimestream.reading.staging import Staged
@@ -97,14 +98,23 @@ def _join_by_event_id(
     kept = np.ones(len(log), dtype=bool)
     kept[row] = False
     if log.label is not None and len(row):
-        label, upgrades = space.store.copy(log.label), log.label[row] > log.label[first]
-        label[first[upgrades]] = 1
-        log = replace(log, label=label)
-        if log.marks is not None:  # the weight and the outcomes go with the label
-            marks = space.store.copy(log.marks)
-            marks[first[upgrades]] = log.marks[row[upgrades]]
-            log = replace(log, marks=marks)
+        differs = log.label[row] != log.label[first]
+        log = _upgraded(space, log, first[differs], row[differs])
     return log, kept
+
+
+def _upgraded(space: Workspace, log: EventLog, first: Array, other: Array) -> EventLog:
+    """With a click at each row `first`. Of it and its `other`, one is the click."""
+    assert log.label is not None
+    label, marks = space.store.copy(log.label), log.marks
+    label[first] = 1
+    if marks is not None:
+        newest_first = np.lexsort([other, log.time[other]])[::-1]  # the last to be written wins
+        first, other = first[newest_first], other[newest_first]
+        shown, click = np.where(log.label[first], [other, first], [first, other])
+        marks = space.store.copy(marks)
+        marks[first] = upgraded_marks(marks[shown], marks[click])
+    return replace(log, label=label, marks=marks)
 
 
 def reused_id_error(event_id: str, one: tuple[str, str], other: tuple[str, str]) -> InputError:

@@ -51,11 +51,6 @@ class RequestItems(NamedTuple):
     context: dict[int, Features]
 
 
-def mark_columns(schema: Schema) -> dict[str, str]:
-    """The column of each mark but the type."""
-    return {m: schema.columns.get(m) or m.partition(":")[2] for m in schema.marks if m != "type"}
-
-
 def clock() -> int:
     return time.time_ns() // 1000
 
@@ -85,7 +80,7 @@ class RecordReader:
         self._schema, self._log_end = schema, log_end
         self._roles = lru_cache(_HEADERS_KEPT)(self._find_roles)
         self._kinds = schema.feature_kinds
-        self._mark_columns = mark_columns(schema)
+        self._mark_columns = schema.mark_columns
         self._by_key = {(f.partition(":")[0], key(f.partition(":")[2])): f for f in self._kinds}
 
     def time(self, value: Any) -> int:
@@ -229,17 +224,12 @@ class RecordReader:
         marks: Marks = {}
         for mark, name in self._mark_columns.items():
             field = roles.columns.get(mark) or roles.features.get(mark)
-            read: Callable[[str], Any] = cells.position
-            if mark != "position":
-                number = cells.weight if mark == "weight" else cells.outcome
-                read = partial(number, decimal=self._schema.decimal_of(mark))
             text = cells.text if mark == "position" else cells.number_text
-            if (
-                field
-                and (cell := text(record[field]))
-                and (value := _read(cell, field, read)) is not None
-            ):
+            read = partial(cells.mark, mark, decimal=self._schema.decimal_of(mark))
+            if field and (value := _read(text(record[field]), field, read)) is not None:
                 marks[name] = value
+            elif mark == "weight":  # or a late click would keep its impression's
+                marks[name] = 1
         return marks
 
     def _find_roles(self, fields: tuple[str, ...]) -> tuple[Roles, list[str]]:

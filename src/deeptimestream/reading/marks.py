@@ -1,8 +1,8 @@
 """The columns of `EventLog.marks`: each event's type, weight, position and outcomes."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -10,15 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
+from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.repeats import MAX_TYPES
-from deeptimestream.log.schema import Schema
+from deeptimestream.log.schema import DecimalMark, Schema
 from deeptimestream.reading.formats.sheet import listed
-from deeptimestream.reading.limits import MAX_POSITIONS
+from deeptimestream.reading.limits import MAX_POSITIONS, MAX_WEIGHT
 from deeptimestream.reading.parsing import cells
-from deeptimestream.reading.parsing.columns import BadCellError, map_cells
+from deeptimestream.reading.parsing.columns import BadCellError, as_number_text, map_cells
+from deeptimestream.reading.parsing.kinds import plain_numbers
 from deeptimestream.reading.workspace import Spool, Workspace
 from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.disk import store_for
 
+CODED = ("type", "position")  # the other marks are amounts
+_OUT_OF_RANGE = (pc.less, 0), (pc.greater, MAX_WEIGHT)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -60,6 +65,33 @@ def _counted(events: Spool, name: str, limit: int, option: str) -> Counter[str]:
     return counts
 
 
+def recoded(log: EventLog, schema: Schema) -> EventLog:
+    """A log that was read on its own, with the codes that `schema` has for types and positions."""
+    own = log.schema
+    if log.marks is None or (own.types, own.positions) == (schema.types, schema.positions):
+        return log
+    for name in own.types:
+        try:
+            cells.event_type(name, schema.types)
+        except ValueError as error:
+            raise InputError(f"This log's {name!r} {error}.") from None
+    if (code := schema.impression_type) is not None and own.types[code] != schema.types[code]:
+        raise InputError(f"The model was trained with --impression {schema.types[code]}.")
+
+    def block(marks: Array) -> list[Array]:
+        marks = marks.copy()
+        for name, names in ("type", own.types), ("position", own.positions):
+            if names:
+                codes = marks[:, own.marks.index(name)]
+                texts = pa.array(names).take(pa.array(codes, from_pandas=True).cast(pa.int32()))
+                codes[:] = _numbers(name, texts, schema)
+        return [marks]
+
+    store, codes = store_for(len(log)), {"types": schema.types, "positions": schema.positions}
+    (marks,) = store.join(block(log.marks[rows]) for rows in store.blocks(len(log)))
+    return replace(log, marks=marks, schema=own.model_copy(update=codes))
+
+
 def read_marks(space: Workspace, events: Spool, schema: Schema) -> Array | None:
     if not (names := schema.marks):
         return None
@@ -74,23 +106,29 @@ def read_marks(space: Workspace, events: Spool, schema: Schema) -> Array | None:
     return space.store.join(chain([empty], map(block, events.batches(["time", *staged]))))[0]
 
 
+def weight_texts(column: pa.Array, decimal: DecimalMark | None) -> pa.Array:
+    """Checked here, where the row is known. Only the whole column shows its decimal mark."""
+    texts = as_number_text(column)
+    numbers = plain_numbers(texts, decimal)
+    if numbers is None or any(test(numbers, end).true_count for test, end in _OUT_OF_RANGE):
+        map_cells(texts, partial(cells.weight, decimal=decimal or "comma"), pa.float64())
+    return texts
+
+
 def _numbers(name: str, column: pa.Array, schema: Schema) -> Array:
-    codes: dict[str, Sequence[str]] = {"type": schema.types, "position": schema.positions}
-    if name in codes:
-        column = pc.index_in(column, pa.array(codes[name], pa.string()))
-    elif name == "weight":
-        column = column.fill_null(1)
+    if name in CODED:
+        codes = schema.types if name == "type" else schema.positions
+        column = pc.index_in(column, pa.array(codes, pa.string()))
     else:
-        column = _outcomes(name, column, schema)
+        column = _amounts(name, column, schema)
+    column = column.fill_null(1) if name == "weight" else column
     return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _outcomes(name: str, texts: pa.Array, schema: Schema) -> pa.Array:
-    if (decimal := schema.decimal_of(name)) != "comma":
-        with suppress(pa.ArrowInvalid):
-            if not pc.is_finite(numbers := texts.cast(pa.float64())).false_count:
-                return numbers
+def _amounts(name: str, texts: pa.Array, schema: Schema) -> pa.Array:
+    if (numbers := plain_numbers(texts, decimal := schema.decimal_of(name))) is not None:
+        return numbers
     try:
-        return map_cells(texts, lambda cell: cells.outcome(cell, decimal), pa.float64())
+        return map_cells(texts, partial(cells.mark, name, decimal=decimal), pa.float64())
     except BadCellError as error:
-        raise InputError(f"--outcome {name.partition(':')[2]}: {error}.") from None
+        raise InputError(f"Column {schema.mark_columns[name]!r}: {error}.") from None

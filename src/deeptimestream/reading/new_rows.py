@@ -8,7 +8,7 @@ from deeptimestream.log.schema import Schema
 from deeptimestream.reading.assembly import assemble, number_entities, with_statements
 from deeptimestream.reading.categories import without_overruled
 from deeptimestream.reading.distinct import distinct_events
-from deeptimestream.reading.formats.sheet import Sheet
+from deeptimestream.reading.formats.sheet import Sheet, listed
 from deeptimestream.reading.parsing.columns import as_labels, as_text
 from deeptimestream.reading.parsing.names import key, known_keys
 from deeptimestream.reading.roles import Roles, later_roles
@@ -33,6 +33,13 @@ def read_more(
         for owner, kinds in (("user", schema.user_attributes), ("item", schema.item_attributes))
         if tables[owner]
     }
+    for owner, side in sides.items():
+        if not side.texts:
+            names = listed(list(getattr(schema, f"{owner}_attributes"))) or "none"
+            raise InputError(
+                f"{side.name} has none of the model's {owner} attributes, which are: {names}. "
+                f"Leave out --{owner}s, or train anew with it."
+            )
     logs = [later_roles(sheet, schema) for sheet in tables["event"]]
     if not (schema.labelled or schema.types):
         logs = [_without_label(roles, schema) for roles in logs]

@@ -80,9 +80,10 @@ def training_roles(sheet: Sheet, asked: Schema, context: Sequence[str]) -> Roles
 
 
 def with_attributes(roles: Roles, features: Iterable[str]) -> Roles:
-    """Unused columns named like these attributes, as in "item:price", give their values."""
+    """Columns named like these attributes, as in "item:price", that at most filter, give values."""
+    spare = replace(roles, keep_if=None).ignored
     found = {feature: roles.sheet.find(feature.partition(":")[2]) for feature in features}
-    unused = {feature: column for feature, column in found.items() if column in roles.ignored}
+    unused = {feature: column for feature, column in found.items() if column in spare}
     return replace(roles, features=unused | roles.features)
 
 
@@ -107,7 +108,7 @@ def later_roles(sheet: Sheet, schema: Schema, context_required: bool = True) -> 
             features[feature] = column
     features, labels = dict(sorted(features.items())), tuple[str, ...]()
     if schema.has_several_labels and (
-        any(map(sheet.find, schema.targets)) or not sheet.find(TYPE_COLUMN)
+        all(map(sheet.find, schema.targets)) or not sheet.find(TYPE_COLUMN)
     ):
         labels = tuple(sheet.require(name, "one of the model's labels") for name in schema.targets)
     elif schema.types:

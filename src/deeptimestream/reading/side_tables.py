@@ -1,7 +1,7 @@
 """Tables of user or item attributes, with a row for each id, or for each id and time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -12,13 +12,23 @@ from deeptimestream.log.schema import Kind, Schema
 from deeptimestream.reading.formats.sheet import Sheet, listed
 from deeptimestream.reading.limits import MAX_SIDE_COLUMN_BYTES
 from deeptimestream.reading.parsing.cells import quoted
-from deeptimestream.reading.parsing.columns import as_feature, as_ids, as_number_text
+from deeptimestream.reading.parsing.columns import (
+    as_feature,
+    as_ids,
+    as_number_text,
+    as_text,
+    where_given,
+)
 from deeptimestream.reading.parsing.names import feature_name, key, spellings
-from deeptimestream.reading.parsing.times import read_times
+from deeptimestream.reading.parsing.time_units import settle_time_unit
+from deeptimestream.reading.parsing.times import DateOrderNeededError, read_times, settle_date_order
 from deeptimestream.storage.arrays import Array
 
 _VALID_FROM = ("valid_from", "effective_from")
+# Of a dated row, these tell what happened later.
+_HINDSIGHT = {"validto", "validuntil", "effectiveto", "effectiveuntil", "iscurrent"}
 _SINCE = ":since"  # no feature can have this name
+_ALWAYS = -(1 << 60)  # from when a row with no date holds
 _NAMELESS = ("unnamed_", "index_level_")  # a data frame's index, or an empty margin
 
 
@@ -44,8 +54,9 @@ def read_side_table(
     for sheet in sheets:
         id_column = _id_column(sheet, owner, schema)
         headers = _features(sheet, owner, id_column, wanted)
-        dated_by = _time_column(sheet, id_column, schema)
-        headers = {name: header for name, header in headers.items() if header != dated_by}
+        if dated_by := _time_column(sheet, id_column, schema):
+            headers = _without_dates(sheet, headers, dated_by, wanted or ())
+            read_since = _since_reader(sheet, dated_by, schema)
         used = [id_column, *headers.values(), *filter(None, [dated_by])]
         ignored += [column for column in sheet.columns if column not in used]
         for rows in sheet.batches(used):
@@ -62,7 +73,7 @@ def read_side_table(
                     f"{listed(huge)}, the limit. Name the other columns with --{owner}-columns."
                 )
             if dated_by:
-                texts[_SINCE] = rows.read(dated_by, lambda column: read_times(column, schema))
+                texts[_SINCE] = rows.read(dated_by, read_since)
             parts.append(pa.table({"": rows.read(id_column, as_ids), **texts}))
     name = sheets[0].name
     if not parts:
@@ -73,11 +84,35 @@ def read_side_table(
         raise InputError(f"Give the vectors of --{owner}s in files of one format.") from None
     ids, *columns = (column.combine_chunks() for column in table.columns)
     texts = dict(zip(table.column_names[1:], columns, strict=True))
-    since = texts.pop(_SINCE).fill_null(0).to_numpy() if _SINCE in texts else None
+    since = texts.pop(_SINCE).fill_null(_ALWAYS).to_numpy() if _SINCE in texts else None
     _refuse_repeats(name, owner, ids, since)
     kinds = {**sheets[0].kinds, **(sheets[0].allowed or {})}
     ignored = list(dict.fromkeys(ignored))
     return SideTable(name, ids, texts, kinds, ignored, wanted is not None, since)
+
+
+def _without_dates(
+    sheet: Sheet, headers: Mapping[str, str], dated_by: str, wanted: Sequence[str]
+) -> dict[str, str]:
+    kept = {n: h for n, h in headers.items() if h != dated_by and key(h) not in _HINDSIGHT}
+    if unread := [name for name in wanted if name in headers and name not in kept]:
+        raise InputError(f"{unread[0]!r} dates the rows of {sheet.name}, so it is no attribute.")
+    return kept
+
+
+def _since_reader(sheet: Sheet, column: str, schema: Schema) -> Callable[[pa.Array], pa.Array]:
+    """The table shows its own unit of time and order of dates, where the schema has none."""
+    texts = [rows.read(column, as_text) for rows in sheet.batches([column])]
+    schema = schema.model_copy(update={"time_unit": schema.time_unit or settle_time_unit(texts)})
+
+    def read(times: pa.Array) -> pa.Array:
+        try:
+            return read_times(times, schema)
+        except DateOrderNeededError as date:
+            order = settle_date_order(texts, str(date))
+            return read_times(times, schema.model_copy(update={"date_order": order}))
+
+    return lambda times: where_given(times, as_text(times).is_valid(), read)
 
 
 def _time_column(sheet: Sheet, id_column: str, schema: Schema) -> str | None:

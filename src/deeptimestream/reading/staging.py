@@ -10,6 +10,7 @@ import pyarrow as pa
 from deeptimestream.errors import InputError
 from deeptimestream.log.schema import ANONYMOUS, Schema
 from deeptimestream.reading.formats.sheet import SheetBatch
+from deeptimestream.reading.marks import weight_texts
 from deeptimestream.reading.parsing import cells
 from deeptimestream.reading.parsing.cells import NoIdError
 from deeptimestream.reading.parsing.columns import (
@@ -64,7 +65,7 @@ def _stage(
         [("user", pa.string()), ("item", pa.string()), ("time", pa.int64())]
         + [("label", pa.int8())] * schema.has_label_column
         + [("type", pa.string())] * bool(schema.targets)
-        + [("weight", pa.float64())] * ("weight" in schema.columns)
+        + [("weight", pa.string())] * ("weight" in schema.columns)
         + [("position", pa.string())] * ("position" in schema.columns)
         + [(name, pa.string()) for name in features]
         + [("event_id", pa.string())] * any(roles.event_id for roles in logs)
@@ -120,8 +121,7 @@ def _reader(name: str, schema: Schema) -> Callable[[pa.Array], pa.Array]:
         read = partial(cells.event_type, known=schema.types)
         return lambda column: map_cells(required(as_text(column)), read, pa.string())
     if name == "weight":
-        weight = partial(cells.weight, decimal=schema.decimal)
-        return lambda column: map_cells(as_number_text(column), weight, pa.float64())
+        return partial(weight_texts, decimal=schema.decimal)
     if name == "position":
         return lambda column: map_cells(as_text(column), cells.position, pa.string())
     is_number = name.startswith("outcome:") or schema.feature_kinds.get(name) == "numeric"

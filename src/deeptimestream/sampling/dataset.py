@@ -107,7 +107,9 @@ class Dataset:
 
     def split_by_last(self, events: Array | slice) -> Array:
         time = self.time if self.tie is None else self.store.map(np.add, self.time, self.tie)
-        among = None if self.bits is None else self.is_sample[events]
+        among = None
+        if self.bits is not None:  # the impressions that have a label, or else the targets
+            among = self.bits[events] != 0 if self.label is None else self.is_sample[events]
         return split_by_last(self.user[events], time[events], self.log.user_ids, self.store, among)
 
     @lazy
@@ -329,6 +331,8 @@ def _check_protocol(log: EventLog, settings: Settings) -> None:
         raise InputError("--protocol paper is for known users and one type of event. Leave it out.")
     if settings.history == "shown" and not log.schema.labelled:
         raise InputError("--history shown needs a log of impressions. Leave it out.")
+    if settings.history == "shown" and log.schema.no_user:
+        raise InputError("With --no-user there are no histories. Leave out --history shown.")
     if settings.history == "shown" and "weight" in log.schema.columns:
         raise InputError(
             "A down-sampled log lacks most of what users were shown, so its histories would be "

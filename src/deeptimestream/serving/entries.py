@@ -8,7 +8,6 @@ from deeptimestream.features.timelines import EventColumns
 from deeptimestream.log.attributes import AFTER, SHOWN, ticks
 from deeptimestream.model.model import Model
 from deeptimestream.reading import feature_table
-from deeptimestream.reading.live import mark_columns
 from deeptimestream.serving.ledger import Entry
 from deeptimestream.storage.arrays import Array
 
@@ -18,7 +17,7 @@ class EntryReader:
         self._model, self._schema = model, model.schema
         self._types = {name: code for code, name in enumerate(model.schema.types or [""])}
         self._positions = {name: code for code, name in enumerate(model.schema.positions)}
-        self._marks = mark_columns(model.schema)
+        self._marks = model.schema.mark_columns
 
     def known(self, entries: Sequence[Entry]) -> list[Entry]:
         """Without those of types that only another model knew."""

@@ -14,11 +14,11 @@ from deeptimestream.errors import InputError
 from deeptimestream.log.files import migrated_id
 from deeptimestream.log.schema import Schema
 from deeptimestream.reading.conditions import Condition
-from deeptimestream.reading.live import Event, mark_columns
+from deeptimestream.reading.live import Event
 from deeptimestream.reading.parsing.cells import number_text
 from deeptimestream.reading.parsing.names import key
 from deeptimestream.reading.roles import TYPE_COLUMN
-from deeptimestream.serving.ledger import Entry
+from deeptimestream.serving.ledger import RESTATED, Entry
 
 FORMAT = 2
 DATABASE = "events.sqlite"
@@ -70,19 +70,19 @@ _RELATED = _SELECT.format("""
         FROM json_each(?)
         UNION ALL
         SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))""")
-# Each event as its last entry left it.
-_AS_LOG = """
-    SELECT user, item, time, event_id, label, type, json_patch(features, marks) FROM events AS entry
-    WHERE label >= 0 AND NOT EXISTS (
+# Each event as its last entry left it, and then any later rows of it that changed an attribute.
+_AS_LOG = f"""
+    SELECT user, item, time, event_id, max(label, 0), type, json_patch(features, marks)
+    FROM events AS entry WHERE label = {RESTATED} OR label >= 0 AND NOT EXISTS (
         SELECT 1 FROM events WHERE (event_id, type) = (entry.event_id, entry.type)
-        AND position > entry.position)
+        AND position > entry.position AND label <> {RESTATED})
     AND NOT (event_id IS NULL AND EXISTS (
         SELECT 1 FROM events WHERE (time, user, item) = (entry.time, entry.user, entry.item)
         AND type = entry.type AND position > entry.position AND event_id IS NULL
         AND impressions <= 0))
     ORDER BY ifnull((
         SELECT min(position) FROM events WHERE (event_id, type) = (entry.event_id, entry.type)),
-        position)"""
+        position), time"""
 _LOG_COLUMNS = {
     "user_id": pa.string(),
     "item_id": pa.string(),
@@ -163,7 +163,7 @@ class Journal:
         self.set_fact("labelled", schema.labelled)
         self.set_fact("typed", bool(schema.types))
         names = [*schema.context, *schema.user_attributes, *schema.item_attributes]
-        names += mark_columns(schema).values()
+        names += schema.mark_columns.values()
         # An export's 0/1 must not pass for a column that --click-if compares.
         compared = map(key, Condition(schema.click_if, "").names if schema.click_if else ())
         self.set_fact("label column", "is_clicked" if "label" in compared else "label")

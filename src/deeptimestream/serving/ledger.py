@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from deeptimestream.log.schema import ANONYMOUS
+from deeptimestream.log.schema import ANONYMOUS, Schema
 from deeptimestream.reading.distinct import reused_id_error
 from deeptimestream.reading.live import Event, Features, Marks
 
 WITHDRAWN = -1  # the label of an entry that takes an event back, to add it in another form
+RESTATED = -2  # that of a later row of an event, which counts only for the attributes that it gives
 
 Key = tuple[str, str, int, str]  # user, item, time and type
 
@@ -39,11 +41,24 @@ class Entry(NamedTuple):
         return self.user, self.item, self.time, self.type
 
 
+def without_withdrawn(entries: Sequence[Entry]) -> list[Entry]:
+    """Without the entries that take an event back, and those that had added it."""
+    kept, withdrawn = [], set()
+    for entry in reversed(entries):
+        if entry.label == WITHDRAWN:
+            withdrawn.add((entry.key, entry.event_id))
+        elif (entry.key, entry.event_id) not in withdrawn:
+            kept.append(entry)
+    return kept[::-1]
+
+
 class Ledger:
     """Starts from the stored entries that share an `event_id` or a key with the coming events."""
 
-    def __init__(self, stored: Iterable[Entry], count_copies: bool) -> None:
-        self._count_copies = count_copies
+    def __init__(self, stored: Iterable[Entry], schema: Schema) -> None:
+        self._count_copies = schema.count_copies
+        self._attributes = {*schema.user_attributes, *schema.item_attributes} - {*schema.context}
+        self._restatements: set[tuple[Key, str | None]] = set()
         self._by_id: dict[tuple[str | None, str], Entry] = {}
         self._by_key: defaultdict[Key, dict[object, Entry]] = defaultdict(dict)
         for entry in stored:
@@ -68,21 +83,34 @@ class Ledger:
             self._identity(new)
         )
         if old is not None:
-            is_better = (new.label, -new.time) > (old.label, -old.time)
-            new = new._replace(
-                time=min(old.time, new.time),
-                label=max(old.label, new.label),
-                features=old.features | new.features
-                if new.label > old.label
-                else new.features | old.features,
-                marks=new.marks if is_better else old.marks,
-            )
+            yield from self._restated(*sorted([old, new], key=attrgetter("time")))
+            new = self._joined(old, new)
             if new.event == old.event:
                 return
             # A click arrived before its impression, or brings another weight or outcome.
             if new.time < old.time or new.marks != old.marks:
                 yield self._counted(old._replace(label=WITHDRAWN))
         yield self._counted(new)
+
+    def _joined(self, old: Entry, new: Entry) -> Entry:
+        """Two rows of one event, as one."""
+        best, other = sorted([old, new], key=lambda entry: (-entry.label, entry.time))
+        marks, features = best.marks, other.features | best.features
+        if best.event_id is not None and best.label > other.label:  # see `upgraded_marks`
+            marks = other.marks | marks
+        first = min(old, new, key=attrgetter("time"))
+        if old.time != new.time:  # or a later price would reach earlier rows
+            context = {n: cell for n, cell in features.items() if n not in self._attributes}
+            features = context | first.features
+        return new._replace(time=first.time, label=best.label, features=features, marks=marks)
+
+    def _restated(self, first: Entry, later: Entry) -> Iterator[Entry]:
+        news = {name for name, _ in later.features.items() - first.features.items()}
+        if later.time > first.time and news & self._attributes:
+            entry = Entry._make((*later._replace(label=RESTATED).event, 0, 0, 0, 0))
+            if (entry.key, entry.event_id) not in self._restatements:
+                self._note(entry)
+                yield entry
 
     def _counted(self, entry: Entry) -> Entry:
         if not self._by_key[entry.key]:  # the usual case
@@ -103,6 +131,9 @@ class Ledger:
         return max(len(named), len(unnamed)), max(sum(named), sum(unnamed))
 
     def _note(self, entry: Entry) -> None:
+        if entry.label == RESTATED:
+            self._restatements.add((entry.key, entry.event_id))
+            return
         if entry.label == WITHDRAWN:
             self._by_key[entry.key].pop(entry.event_id, None)
             return

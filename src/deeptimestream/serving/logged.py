@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from deeptimestream.features.timelines import EventColumns
 from deeptimestream.log.event_keys import NO_KEY, event_keys
+from deeptimestream.log.repeats import upgraded_marks
 from deeptimestream.ops.cpu.search import bisect_each
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.sampling.dataset import Dataset
@@ -14,13 +15,14 @@ from deeptimestream.serving.ledger import Entry
 from deeptimestream.storage.arrays import Array, frozen
 from deeptimestream.units import DAY
 
+_NOT_LOGGED = -1
 _NEVER_VOID = 1 << 62  # other copies, which no log can outnumber
 
 
 def join_to_log(
     dataset: Dataset, entries: Sequence[Entry], rows: EventColumns, counts: Array
 ) -> None:
-    """Correct `rows.time` and `counts`, which are as `SegmentStore.apply` takes them, in place.
+    """Correct `rows` and `counts`, which are as `SegmentStore.apply` takes them, in place.
 
     An event that the log has keeps the log's time, and can add only its click. Logged events with
     other ids are no copies of it.
@@ -40,7 +42,10 @@ def join_to_log(
     types = (rows.marks, dataset.marks) if is_typed else (None, None)
     logged = logged_keys, dataset.order, dataset.item, dataset.time
     label = None if is_typed else dataset.label
-    _join(keys, low, high, rows.item, rows.time, counts, *logged, label, *types)
+    same = _join(keys, low, high, rows.item, rows.time, counts, *logged, label, *types)
+    if rows.marks is not None and dataset.marks is not None:
+        found = np.flatnonzero(same != _NOT_LOGGED)
+        rows.marks[found] = upgraded_marks(dataset.marks[same[found]], rows.marks[found])
 
 
 @kernel
@@ -58,7 +63,9 @@ def _join(
     label: Array | None,
     marks: Array | None,
     logged_marks: Array | None,
-) -> None:
+) -> Array:
+    """Returns the logged event that each row is."""
+    same = np.full(len(keys), _NOT_LOGGED)
     clicks, impressions, other_clicks, other_impressions = counts
     for row in np.flatnonzero(keys != NO_KEY):
         for event in range(low[row], high[row]):
@@ -71,7 +78,9 @@ def _join(
             if logged_keys[order[event]] == keys[row]:
                 time[row], impressions[row] = logged_time[event], 0
                 clicks[row], other_clicks[row] = clicks[row] * (1 - clicked), _NEVER_VOID
+                same[row] = event
                 break
             if logged_time[event] == time[row]:
                 other_impressions[row] += 1
                 other_clicks[row] += clicked
+    return same

@@ -26,7 +26,7 @@ from deeptimestream.reading.live import EventBatch, Features, RecordReader, Requ
 from deeptimestream.scoring.scores import best_first, score_items
 from deeptimestream.serving.entries import EntryReader
 from deeptimestream.serving.journal import Journal
-from deeptimestream.serving.ledger import Entry, Ledger
+from deeptimestream.serving.ledger import Entry, Ledger, without_withdrawn
 from deeptimestream.serving.logged import join_to_log
 from deeptimestream.serving.registry import Registry
 from deeptimestream.serving.segments import SegmentStore
@@ -116,7 +116,7 @@ class LiveScorer:
             self._owner = os.getpid()
             events = [[event for row in each.rows for event in row] for each in batches]
             related = self._journal.related_to(list(chain.from_iterable(events)))
-            ledger = Ledger(related, self.model.schema.count_copies)
+            ledger = Ledger(related, self.model.schema)
             outcomes, entries = list[Receipt | InputError](), list[Entry]()
             for (rows, filtered, ignored), its_events in zip(batches, events, strict=True):
                 try:
@@ -125,15 +125,13 @@ class LiveScorer:
                     outcomes.append(error)
                     continue
                 new = late = 0
-                for first, *labels in rows:
-                    added = ledger.add(first)
-                    is_new = sum(entry.impressions for entry in added) > 0
-                    is_late = sum(entry.clicks for entry in added) > 0
-                    entries += added
-                    for label in labels:
-                        entries += (added := ledger.add(label))
-                        is_late |= len(added) == 1
-                    new, late = new + is_new, late + (is_late and not is_new)
+                for row in rows:
+                    first, *labels = added = list(map(ledger.add, row))
+                    entries += chain.from_iterable(added)
+                    if sum(entry.impressions for entry in first) > 0:
+                        new += 1
+                    else:
+                        late += sum(entry.clicks for entry in chain(first, *labels)) > 0
                 outcomes.append(Receipt(new, late, len(rows) - new - late, ignored, filtered))
             self._journal.append(entries)
             self._apply(entries)
@@ -281,11 +279,11 @@ class LiveScorer:
         return store, code[0], codes[:size]
 
     def _history_entries(self, history: Iterable[Record], user: str) -> list[Entry]:
-        ledger = Ledger((), self.model.schema.count_copies)
+        ledger = Ledger((), self.model.schema)
         events = self.reader.history(history, user)
         ledger.check(events)
-        events.sort(key=lambda event: event.time)  # so that none is withdrawn
-        return [entry for event in events for entry in ledger.add(event)]
+        events.sort(key=lambda event: event.time)
+        return without_withdrawn([entry for event in events for entry in ledger.add(event)])
 
     def _apply(self, entries: Sequence[Entry]) -> None:
         entries = self._entries.known(entries)

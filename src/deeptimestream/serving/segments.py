@@ -25,6 +25,8 @@ SIZE_RATIO = 6  # a segment is merged with the newer ones unless it is this many
 TINY_ROWS = 256  # rows that cost less to merge again than to read as a segment of their own
 INLINE_MERGE_ROWS = 8_192  # rows that are merged on the spot; more go to another thread
 
+Upgraded = dict[int, list[float]]  # new marks of logged impressions, by their place in timelines
+
 logger = logging.getLogger(__name__)
 
 
@@ -80,7 +82,7 @@ def _matches(rows: EventColumns, timelines: Timelines, marks: slice) -> tuple[Ar
 class LiveSegment:
     segment: Segment
     newest: int  # the time of its newest event
-    outdated: int = 0  # changes of key that its counts do not reflect
+    outdated: int = 0  # changes of a key or of marks that its counts do not reflect
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     is_merging: bool = False
 
@@ -107,6 +109,7 @@ class SegmentStore:
         self._entities, self._spec, self._floor = entities, logged.spec, logged.floor
         self._levels = [LiveSegment(self._logged, _newest(self._logged))]
         self._type = slice(bool(entities.schema.types))  # among the marks
+        self.upgraded: Upgraded = {}  # replaced and never changed, since other threads read it
         self._buffer: list[Arrivals] = []
         self._buffered = 0
         self._pool = ThreadPoolExecutor(3, "merge")  # so that a huge merge blocks no lesser one
@@ -121,10 +124,42 @@ class SegmentStore:
             for number, events in enumerate(types):
                 logged = _matches(rows, self._logged.of_type(events), self._type)[0]
                 changes[number] *= np.bincount(logged, minlength=len(rows.time)) <= others[number]
+            if self._labelled and rows.marks is not None and not self._entities.schema.types:
+                self._upgrade_logged(rows.take((changes[0] > 0) & (changes[1] == 0)))
         self._add(self._arrivals(rows, changes))
         for events, change in zip(types, changes, strict=False):
             for row in np.flatnonzero(change < 0):
                 self._remove(events, rows.take(np.array([row])))
+
+    def _upgrade_logged(self, clicks: EventColumns) -> None:
+        """Give the log's impressions the weights and outcomes that their late clicks bring."""
+        shown, upgraded = self._logged.events, dict[int, list[float]]()
+        assert clicks.marks is not None and shown.marks is not None
+        row, position = _matches(clicks, shown, self._type)
+        clicked = _matches(clicks, self._logged.clicks, self._type)[0]
+        for each in np.unique(row):
+            copies, marks = position[row == each].tolist(), clicks.marks[each]
+            skipped = copies[: len(copies) - (clicked == each).sum()]  # they sort before the clicks
+            free = [at for at in skipped if at not in self.upgraded and at not in upgraded]
+            if free and not np.array_equal(shown.marks[free[-1]], marks, equal_nan=True):
+                upgraded[free[-1]] = marks.tolist()
+        self.upgrade(upgraded)
+
+    def upgrade(self, upgraded: Upgraded) -> None:
+        if upgraded:
+            self.upgraded = self.upgraded | upgraded
+            self._levels[0].outdated += 1
+            self._compact()
+
+    def _parts(self, levels: list[LiveSegment]) -> list[Arrivals]:
+        """The events to index anew. The model's log is never merged with another level."""
+        if levels[0] is not self._levels[0] or not (upgraded := self.upgraded):
+            return [Arrivals.of(level.segment) for level in levels]
+        clicks, shown = Arrivals.of(self._logged)
+        assert shown is not None and shown.marks is not None
+        marks = store_for(len(shown.marks)).copy(shown.marks)
+        marks[list(upgraded)] = list(upgraded.values())
+        return [Arrivals(clicks, shown._replace(marks=marks))]
 
     def _arrivals(self, rows: EventColumns, changes: Array) -> Arrivals:
         clicks, impressions = (rows.take(change > 0) for change in changes)
@@ -219,9 +254,7 @@ class SegmentStore:
     def _rebuild(self, levels: list[LiveSegment]) -> None:
         outdated = sum(level.outdated for level in levels)
         if sum(map(len, levels)) <= INLINE_MERGE_ROWS:
-            self._swap(
-                levels, self._merged([Arrivals.of(level.segment) for level in levels]), outdated
-            )
+            self._swap(levels, self._merged(self._parts(levels)), outdated)
             return
         for level in levels:
             level.is_merging = True
@@ -229,7 +262,7 @@ class SegmentStore:
 
     def _rebuild_in_background(self, levels: list[LiveSegment], outdated: int) -> None:
         try:
-            merged = self._merged([Arrivals.of(level.segment) for level in levels])
+            merged = self._merged(self._parts(levels))
             with self.lock:
                 self._swap(levels, merged, outdated)
                 self._compact()

@@ -59,6 +59,7 @@ class Snapshots:
             logger.warning("Replaying all events, since the snapshot is damaged: %s", error)
             return 0
         self._segments.outdate(self._registry.restore(saved["registry"], first_seen))
+        self._segments.upgrade(dict(saved["upgraded"]))
         self._segments.restore(levels)
         self._position, self._written = saved["position"], saved["checksums"]
         return self._position
@@ -77,6 +78,7 @@ class Snapshots:
             "fingerprint": self._fingerprint,
             "position": position,
             "registry": registry,
+            "upgraded": list(self._segments.upgraded.items()),
             "first_seen": f"first-seen-{self._fingerprint}-{position}",
             "levels": [
                 {"name": s.name, "newest": s.newest, "outdated": s.outdated} for s in levels

@@ -50,9 +50,14 @@ class Stated:
         """Whether it may change a value."""
         feature, history = f"{self._owner}:{name}", self.histories[name].get(code, ())
         place = bisect_left(history, (tick, cell))
+        if history[place : place + 1] == ((tick, cell),):
+            return False
         logged_until = self._logged_until.get(feature, -NEVER)
         if place and history[place - 1][1] == cell:
-            cell, is_news = history[place - 1][1], history[place - 1][0] < logged_until
+            since, cell = history[place - 1]
+            near = [then for then, _ in history[max(place - 2, 0) : place + 1]]
+            is_tied = near.count(since) > 1 or tick in near  # and the other value may win
+            is_news = is_tied or since < logged_until
         else:
             value, undated = self._typed(name, cell), self._undated[name]
             known = undated[code].as_py() if code < len(undated) else None

@@ -50,6 +50,7 @@ _NUMBER = {
     "point": re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"),
     "comma": re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?|,\d+)([eE][-+]?\d+)?"),
 }
+_NUMPY_TYPE = re.compile(r"np\.float\d+")  # as in [np.float32(0.5), np.float32(0.25)]
 LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
 
 
@@ -72,8 +73,13 @@ def text(value: object) -> str | None:
     if isinstance(value, exact.Decimal):
         return re.sub(DECIMAL_PADDING, r"\1\2", str(value))
     if isinstance(value, list | tuple | dict):
-        return json.dumps(value, default=str, ensure_ascii=False)
+        return json.dumps(value, default=_plain, ensure_ascii=False)
     return str(value).strip() or None
+
+
+def _plain(value: object) -> object:
+    """For JSON, which NumPy's numbers are unknown to."""
+    return float(str(value)) if isinstance(value, np.floating) else str(value)
 
 
 def number_text(value: object) -> str | None:
@@ -155,7 +161,7 @@ def label(cell: str) -> int:
 
 
 def event_type(cell: str, known: Sequence[str] = ()) -> str:
-    name = category(cell.strip()).casefold()
+    name = category(normalize("NFKC", cell).strip()).casefold()
     if known and name not in known:
         raise ValueError(
             f"is not one of the model's event types: {', '.join(known)}. Correct it, leave such "
@@ -184,6 +190,13 @@ def outcome(cell: str, decimal: DecimalMark | None = None) -> float | None:
     if not (readings(cell) or cell.lower() in MISSING):
         raise ValueError("is not a number, as an outcome must be. Correct it")
     return number(cell, decimal)
+
+
+def mark(name: str, cell: str, decimal: DecimalMark | None = None) -> float | str | None:
+    """The position, the weight or an outcome, by its name in `Schema.marks`."""
+    if name == "position":
+        return position(cell)
+    return weight(cell, decimal) if name == "weight" else outcome(cell, decimal)
 
 
 def readings(cell: str) -> dict[str, float]:
@@ -224,12 +237,16 @@ def values(cell: str) -> list[str] | None:
     return [category(entry) for entry in map(text, entries) if entry] or None
 
 
+def vector_entries(cell: str) -> list[str]:
+    return re.findall(r"[^\s,;|\[\](){}]+", _NUMPY_TYPE.sub("", cell) if "np." in cell else cell)
+
+
 def vector(cell: str) -> list[float] | None:
     """The numbers of a list as JSON, Python or NumPy prints it, or with only separators."""
     if cell.lower() in MISSING:
         return None
     try:
-        entries = np.array(re.findall(r"[^\s,;|\[\](){}]+", cell), dtype=np.float64)
+        entries = np.array(vector_entries(cell), dtype=np.float64)
     except ValueError:
         entries = np.array([np.nan])
     if not (np.abs(entries) <= np.finfo(np.float32).max).all():

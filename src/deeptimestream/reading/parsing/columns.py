@@ -89,14 +89,21 @@ def as_optional_ids(column: pa.Array, missing: str | None) -> pa.Array:
         return column.cast(pa.string()).fill_null(pa.scalar(missing, pa.string()))
     texts = as_text(column)
     has_id = pc.and_not(texts.is_valid(), pc.is_in(texts, _NO_IDS))
-    if not has_id.false_count:
-        return as_ids(column)
+    return where_given(column, has_id, as_ids).fill_null(pa.scalar(missing, pa.string()))
+
+
+def where_given(
+    column: pa.Array, is_given: pa.Array, read: Callable[[pa.Array], pa.Array]
+) -> pa.Array:
+    """`read` for the cells that the mask marks, and null for the others."""
+    if not is_given.false_count:
+        return read(column)
     try:
-        ids = as_ids(column.filter(has_id))
+        given = read(column.filter(is_given))
     except BadCellError as error:
-        error.row = int(np.flatnonzero(has_id)[error.row])
+        error.row = int(np.flatnonzero(is_given)[error.row])
         raise
-    return pc.replace_with_mask(pa.repeat(pa.scalar(missing, pa.string()), len(texts)), has_id, ids)
+    return pc.replace_with_mask(pa.nulls(len(column), given.type), is_given, given)
 
 
 def _plain_ids(texts: pa.Array) -> pa.Array:

@@ -102,9 +102,15 @@ def _are_vectors(sample: list[str]) -> bool:
     return any(number % 1 for number in floats) or (one_length and bool(floats))
 
 
+def kind_of_floats(lists: pa.Array) -> Kind:
+    """Whole numbers in lists of several lengths are tags that have passed through floats."""
+    is_ragged = len(pc.list_value_length(lists).drop_null().unique()) > 1
+    return "multi" if is_ragged and not (np.asarray(lists.flatten()) % 1).any() else "vector"
+
+
 def _listed_numbers(cell: str) -> list[str]:
     bracketed = cell[0] + cell[-1] in ("[]", "()", "{}")
-    entries = re.findall(r"[^\s,;|]+", cell[1:-1] if bracketed else cell)
+    entries = [entry for entry in cells.vector_entries(cell) if entry != "..."]  # refused later
     # Two bare numbers are more often a place or a range.
     is_list = bracketed or "|" in cell or (len(entries) > 2 and not cells.readings(cell))
     return entries if is_list and all(re.fullmatch(_FLOAT, entry) for entry in entries) else []
@@ -131,16 +137,22 @@ def typed(column: pa.Array, kind: Kind, decimal: DecimalMark | None, where: str)
         if kind == "vector" and _are_whole_vectors(column):
             return column
         column = as_text(column)
-    if kind == "numeric" and decimal != "comma":
-        with suppress(pa.ArrowInvalid):
-            numbers = column.cast(pa.float64())
-            if not pc.is_finite(numbers).false_count:
-                return numbers
+    if kind == "numeric" and (numbers := plain_numbers(column, decimal)) is not None:
+        return numbers
     read = partial(cells.number, decimal=decimal) if kind == "numeric" else cells.READERS[kind]
     try:
         return map_cells(column, read, cells.ARROW_TYPES[kind])  # type: ignore[arg-type]
     except BadCellError as error:
         raise InputError(f"{where}: {error}.") from None
+
+
+def plain_numbers(texts: pa.Array, decimal: DecimalMark | None) -> pa.Array | None:
+    """The quick way, or None if the cells must be read one by one."""
+    if decimal != "comma":
+        with suppress(pa.ArrowInvalid):
+            if not pc.is_finite(numbers := texts.cast(pa.float64())).false_count:
+                return numbers
+    return None
 
 
 def _are_whole_vectors(column: pa.Array) -> bool:
