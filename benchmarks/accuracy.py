@@ -74,7 +74,7 @@ def run(key: Key, options: argparse.Namespace) -> dict[str, Any]:
     result = {"key": key, **model.metrics}
     if base == "din" and model.settings.has_test_period:
         dataset, since = model.dataset, model.record.held_out_from or 0
-        live, (rows, label) = FrozenTest.of(dataset, dataset.events(TEST), since)
+        live, (rows, label, *_) = FrozenTest.of(dataset, dataset.events(TEST), since)
         scores = score_rows(model.network, model.feature_store, live.rows)
         result["live"] = summarise(rows.user, label, scores)
         for name, silence in SILENCES.items():

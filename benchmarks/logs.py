@@ -1,7 +1,8 @@
 """The logs and protocols that the benchmarks run on, by name.
 
-The data folder holds `amazon-beauty/events.csv.gz`, `ebnerd/impressions.parquet`, and
-`kuairand/` with KuaiRand-Pure's log, user table and video table. Simulated logs need no folder.
+The data folder holds `amazon-beauty/events.csv.gz`, `ebnerd/impressions.parquet`,
+`tmall/events.csv.gz`, `yoochoose/`, `ml-100k/`, and `kuairand/` with KuaiRand-Pure's log, user
+table and video table. Simulated logs need no folder.
 """
 
 import argparse
@@ -39,6 +40,9 @@ LOGS = {
     "beauty-concurrent": NamedLog(_BEAUTY, protocol={"negatives": "concurrent"}),
     "ebnerd": NamedLog("ebnerd/impressions.parquet", {"context": ["device"]}),
     "kuairand": NamedLog("kuairand", {"context": ["tab"]}),
+    "tmall": NamedLog("tmall/events.csv.gz", {"event_col": "event", "target": "buy"}),
+    "yoochoose": NamedLog("yoochoose"),
+    "movielens": NamedLog("ml-100k"),
     "simulated-rhythm": NamedLog(None, {"drift": 0, "trends": 0}),
     # These two only show that a script runs.
     "simulated-tiny": NamedLog(None, _TINY),

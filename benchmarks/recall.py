@@ -1,4 +1,4 @@
-"""Recall@K of ranking the whole catalogue, against recent popularity, on the test period.
+"""Recall@K and NDCG@K over the whole catalogue, against two baselines, on the test period.
 
 Usage: python benchmarks/recall.py beauty --data DIR [--clicks 2000] [--out recall.json]
 
@@ -22,10 +22,11 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TEST, VALID
 from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrays import Array
+from deeptimestream.units import DAY
 
 
 def sample_clicks(dataset: Dataset, part: int, count: int) -> Array:
-    events = dataset.events(part)
+    events = dataset.of_objective(dataset.events(part))
     if dataset.label is not None:  # an item's first impression has no catalogue to be found in
         is_known = dataset.time[events] > dataset.first_seen[dataset.item[events]]
         events = events[is_known & (dataset.label[events] == 1)]
@@ -33,16 +34,29 @@ def sample_clicks(dataset: Dataset, part: int, count: int) -> Array:
 
 
 def hits(dataset: Dataset, ranker: Baseline, clicks: Array, top: int) -> Array:
-    """For each click, the chance that its item is in the top, if ties are broken at random."""
-    found = []
+    """[clicks, 2]: each click's expected recall and NDCG, if ties are broken at random."""
+    found, gains = [], np.column_stack([np.ones(top), 1 / np.log2(2 + np.arange(top))])
     for click in clicks:
         items = np.flatnonzero(dataset.first_seen < dataset.time[click])
         same = np.full(len(items), click)
         context = None if dataset.context is None else dataset.context.take(dataset.order[same])
         scores = ranker.score(Candidates(dataset.user[same], items, dataset.time[same], context))
         clicked = scores[np.searchsorted(items, dataset.item[click])]
-        found.append((top - (scores > clicked).sum()) / (scores == clicked).sum())
-    return np.clip(found, 0, 1)
+        above, tied = (scores > clicked).sum(), (scores == clicked).sum()
+        found.append(gains[above : above + tied].sum(axis=0) / tied)
+    return np.array(found)
+
+
+def own_items(dataset: Dataset, days: float) -> Baseline:
+    """The user's own events on each item, decaying at this time scale."""
+    events = dataset.segment.clicks
+
+    def score(rows: Candidates) -> Array:
+        own = slice(*np.concatenate(events.windows(rows.user[:1], rows.time[:1])))
+        decayed = np.exp((events.time[own] - rows.time[0]) / (days * DAY))
+        return np.bincount(events.item[own], decayed, len(dataset.first_seen))[rows.item]
+
+    return Baseline(f"own items ({days:g} days)", score, False)
 
 
 def main() -> None:
@@ -67,23 +81,29 @@ def main() -> None:
     if model.record.held_out_from is None or not model.settings.has_test_period:
         parser.error("this model has learned from the test period: train one without --refit")
 
-    # Popularity gets the time scale that is best at this very task, on the validation period.
+    # A baseline gets the time scale that is best at this very task, on the validation period.
     dataset = model.dataset
     valid, test = (sample_clicks(dataset, part, options.clicks) for part in (VALID, TEST))
-    scales = [popularity(dataset, mode) for mode in recent_modes(dataset)]
-    recent = max(scales, key=lambda ranker: hits(dataset, ranker, valid, top).mean())
+    baselines = [
+        max(scales, key=lambda ranker: hits(dataset, ranker, valid, top)[:, 1].mean())
+        for scales in (
+            [popularity(dataset, mode) for mode in recent_modes(dataset)],
+            [own_items(dataset, days) for days in (0.01, 0.25, 1.5, 7, 30, 365)],
+        )
+    ]
     ours = Baseline(
         "model", lambda rows: score_rows(model.network, model.feature_store, rows), True
     )
 
-    found = {ranker.name: hits(dataset, ranker, test, top) for ranker in (ours, recent)}
-    found["difference"] = found[ours.name] - found[recent.name]
+    found = {ranker.name: hits(dataset, ranker, test, top) for ranker in (ours, *baselines)}
+    found |= {f"model - {each.name}": found[ours.name] - found[each.name] for each in baselines}
+    header = [f"Recall@{top}", f"NDCG@{top}", "its standard error"]
     results = {
-        name: {"recall": each.mean(), "standard_error": each.std() / len(each) ** 0.5}
+        name: dict(zip(header, [*each.mean(0), each[:, 1].std() / len(each) ** 0.5], strict=True))
         for name, each in found.items()
     }
     rows = [[name, *(f"{value:.4f}" for value in each.values())] for name, each in results.items()]
-    print(TextTable([f"{len(test):,} test clicks", f"Recall@{top}", "standard error"], rows))
+    print(TextTable([f"{len(test):,} test clicks", *header], rows))
     if options.out:
         head = {"log": options.log, "top": top, "clicks": len(test)}
         options.out.write_text(json.dumps(head | {"results": results}, indent=2))

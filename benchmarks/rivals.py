@@ -66,7 +66,7 @@ def deepctr(base: str, dataset: Dataset, seed: int, options: argparse.Namespace)
     curve: list[Result] = []
     seconds = 0.0
     for epoch in range(1, options.epochs + 1):
-        rows, label = dataset.samples(events, TRAIN, seed=int(random.integers(2**62)))
+        rows, label, *_ = dataset.samples(events, TRAIN, seed=int(random.integers(2**62)))
         steps = -(-len(label) // options.batch_size)
         for index in np.array_split(random.permutation(len(label)), steps):
             batch, target = peer.batch(rows.take(index)), peer.tensor(label[index])
@@ -105,7 +105,7 @@ def boosted_trees(dataset: Dataset, seed: int, options: argparse.Namespace) -> R
     categorical = [place for place, name in enumerate(fields) if kind[name] != "numeric"]
     training, validation = (
         lightgbm.Dataset(in_chunks(features, rows), label, categorical_feature=categorical)
-        for rows, label in (dataset.samples(dataset.events(TRAIN), TRAIN, seed=seed), valid)
+        for rows, label, *_ in (dataset.samples(dataset.events(TRAIN), TRAIN, seed=seed), valid)
     )
     started = time.perf_counter()
     trees = lightgbm.train(

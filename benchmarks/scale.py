@@ -30,7 +30,7 @@ import pyarrow.parquet as pq
 from logs import LOGS
 
 import deeptimestream as dts
-from deeptimestream.log.simulator import END, INDUSTRIAL
+from deeptimestream.simulation.simulator import END, INDUSTRIAL
 from deeptimestream.units import DAY, SECOND
 
 GIB = 1 << 30

@@ -28,8 +28,8 @@ import numpy as np
 import torch
 
 import deeptimestream as dts
-from deeptimestream.log.simulator import LONG_HISTORIES
 from deeptimestream.serving.journal import stored_events
+from deeptimestream.simulation.simulator import LONG_HISTORIES
 from deeptimestream.units import SECOND
 
 CLIENTS = 32

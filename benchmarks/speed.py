@@ -26,7 +26,6 @@ from peers import PEERS, Encoder
 
 from deeptimestream import Settings, simulate
 from deeptimestream.evaluation.tables import TextTable
-from deeptimestream.log.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.nn.bases import BASES
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
@@ -34,6 +33,7 @@ from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.scoring.scores import score_items
+from deeptimestream.simulation.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.training.start import new_network, spec_for
 from deeptimestream.training.trainer import Trainer
 
@@ -108,7 +108,7 @@ def theirs(
             dataset.samples(random.choice(dataset.events(TRAIN), events), TRAIN) for _ in range(4)
         ]
         for batch, label in cycle(
-            [(peer.batch(rows), peer.tensor(label)) for rows, label in drawn]
+            [(peer.batch(rows), peer.tensor(label)) for rows, label, *_ in drawn]
         ):
             peer.step(batch, label)
             yield len(label)

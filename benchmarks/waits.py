@@ -16,11 +16,11 @@ from typing import Any
 import pyarrow.csv
 
 import deeptimestream as dts
-from deeptimestream.log.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN
 from deeptimestream.scoring.scores import score_rows
+from deeptimestream.simulation.simulator import ELECTRONICS, LONG_HISTORIES
 from deeptimestream.training.start import spec_for
 
 

@@ -60,6 +60,9 @@ class Oracle:
         }
 
     def logit(self, row):
+        return self.uncalibrated(row) + self.w["calibration.shift"].item()
+
+    def uncalibrated(self, row):
         user, item, time = row["user_id"], row["item_id"], row["timestamp"]
         shown = [event for event in self.world.events if event["timestamp"] < time]
         as_of = time - self.settings.feedback_delay * 1e6

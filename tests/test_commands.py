@@ -114,7 +114,7 @@ def test_the_dates_of_the_split_are_shown_where_they_apply(first_run):
 
 def test_the_demo_replaces_its_own_files_and_no_others(monkeypatch):
     small = partial(dts.simulate, users=30, items=40, events=600)
-    monkeypatch.setattr("deeptimestream.log.simulator.simulate", small)
+    monkeypatch.setattr("deeptimestream.simulation.simulator.simulate", small)
     write("simulated_events.csv", "mine")
     before = contents(".")
     assert_refused("demo --out .", "simulated_events.csv")

@@ -69,7 +69,9 @@ def quickly(monkeypatch):
     """One epoch, a small simulation and no pictures. Other tests look at what comes out."""
     of, simulate = dts.Settings.of, dts.simulate
     monkeypatch.setattr(dts.Settings, "of", lambda **values: of(**values | {"epochs": 1}))
-    monkeypatch.setattr(dts, "simulate", lambda: simulate(50, 30, events=600), raising=False)
+    monkeypatch.setattr(
+        dts, "simulate", lambda **more: simulate(50, 30, events=2_500, **more), raising=False
+    )
     monkeypatch.setattr("deeptimestream.reports.model_report.model_report", lambda *_: "")
 
 

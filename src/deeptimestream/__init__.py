@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from deeptimestream.comparison.compare import compare
     from deeptimestream.exporting.folder import export
     from deeptimestream.log.event_log import EventLog
-    from deeptimestream.log.simulator import simulate
     from deeptimestream.model.model import Model, load
     from deeptimestream.reading import read_events
     from deeptimestream.serving.scorer import LiveScorer
     from deeptimestream.settings import Settings
+    from deeptimestream.simulation.shop import Shop
+    from deeptimestream.simulation.simulator import simulate
     from deeptimestream.training.prepare import prepare
     from deeptimestream.training.train import train
     from deeptimestream.training.update import update
@@ -25,6 +26,7 @@ __all__ = [
     "LiveScorer",
     "Model",
     "Settings",
+    "Shop",
     "compare",
     "export",
     "load",
@@ -42,12 +44,13 @@ _MODULES = {
     "LiveScorer": "serving.scorer",
     "Model": "model.model",
     "Settings": "settings",
+    "Shop": "simulation.shop",
     "compare": "comparison.compare",
     "export": "exporting.folder",
     "load": "model.model",
     "prepare": "training.prepare",
     "read_events": "reading",
-    "simulate": "log.simulator",
+    "simulate": "simulation.simulator",
     "train": "training.train",
     "update": "training.update",
 }

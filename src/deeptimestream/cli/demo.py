@@ -22,9 +22,9 @@ def demo(
 ) -> None:
     """Simulate a log, train on it with and without time, and rank for one user by day and night."""
     from deeptimestream.evaluation.metrics import rela_impr
-    from deeptimestream.log.simulator import END, simulate
     from deeptimestream.model.folder import MARKER
     from deeptimestream.reading import read_events, write_table
+    from deeptimestream.simulation.simulator import END, simulate
     from deeptimestream.training.train import train
 
     files, checksums = [out / _LOG, out / _MODEL / MARKER], out / _CHECKSUMS

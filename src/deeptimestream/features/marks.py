@@ -16,8 +16,8 @@ EventType = Literal["clicks", "impressions"]
 _FIT_EVENTS = 2_000_000
 _HEAVIEST = 2.0**32  # above any weight
 # In a down-sampled log a small count is 0 or a whole weight, where live traffic has all between. In
-# units of several weights, its logarithm is nearly linear there, and so has the same mean in both.
-_SAMPLED_FROM, _WEIGHTS_A_UNIT = 1.5, 4
+# units of that weight its logarithm is nearly linear there, and so has a like mean in both.
+_SAMPLED_FROM = 1.5  # the typical weight
 _EXPOSURE_ROUNDS = 200
 
 
@@ -108,7 +108,7 @@ class MarkSpec(BaseModel):
 
 def _unit(weight: Array) -> float:
     typical = np.square(weight).sum() / weight.sum() if weight.any() else 1
-    return float(_WEIGHTS_A_UNIT * typical if typical > _SAMPLED_FROM else 1)
+    return float(typical if typical > _SAMPLED_FROM else 1)
 
 
 def _quantiles(name: str, column: Array, weight: Array) -> Factor:

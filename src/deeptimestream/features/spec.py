@@ -103,6 +103,11 @@ class FeatureSpec(BaseModel):
         return self.model_validate(dict(self) | values)
 
     @property
+    def feed(self) -> EventType:
+        """The events that show the feed to be flowing. Sampled ones would flow faster when live."""
+        return "clicks" if self.marks.is_sampled("impressions") else "impressions"
+
+    @property
     def history_marks(self) -> tuple[str, ...]:
         """The columns of a history's marks. Impressions in it need a type, if the log has none."""
         names = self.marks.names

@@ -85,7 +85,8 @@ class FeatureStore:
 
     def watermark(self, before: Array) -> Array:
         """The time up to which the feed was last seen flowing."""
-        streams = [times for segment in self.shared if len(times := segment.events.in_order)]
+        feeds = (segment.of_type(self.spec.feed).in_order for segment in self.shared)
+        streams = [times for times in feeds if len(times)] or [np.array([NEVER])]
         if len(streams) == 1:
             end = search_sorted(streams[0], before)
             return np.where(end > 0, streams[0][np.maximum(end - WATERMARK_EVENTS, 0)], before)
@@ -116,7 +117,9 @@ class FeatureStore:
         """Count features. Candidate `i` is `item[i]`, with `context[i]`, in `queries[query[i]]`."""
         spec, (user, time, as_of, tie, _) = self.spec, queries
         seen_until = [self.visible_before(is_delayed, time, as_of) for is_delayed in (False, True)]
-        watermark = self.watermark(seen_until[self.shared[0].impressions is None])
+        watermark = self.watermark(
+            seen_until[self.shared[0].impressions is None or spec.feed == "clicks"]
+        )
         user_now = np.minimum(time + tie, np.maximum(watermark, last_click) + USER_GRACE)
 
         def features(counters: list[CounterSpec], width: int, rows: Array | slice) -> Array:

@@ -11,7 +11,6 @@ from deeptimestream.nn.batch import TokenBags
 from deeptimestream.nn.inputs import Embedded
 from deeptimestream.ops.functional import embedding_bags
 
-VECTOR_LENGTH, VECTOR_SQUARES = 1.0, 1.0
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
@@ -30,8 +29,8 @@ class EmbeddingTable(nn.Module):
     @torch.no_grad()
     def start_as_identity(self, rows: slice, fields: int) -> None:
         """For a vector's components: from the first step, like items have like embeddings."""
-        self.weight[rows] = torch.eye(*self.weight[rows].shape) * VECTOR_LENGTH * fields**0.5
-        self.squares[rows] = VECTOR_SQUARES
+        self.weight[rows] = torch.eye(*self.weight[rows].shape) * fields**0.5
+        self.squares[rows] = 1  # or Adagrad's first steps would scramble them
 
     def rearrange(self, source: Tensor) -> None:
         """Make row `i` a copy of row `source[i]`. Second copies start Adagrad afresh."""

@@ -114,7 +114,7 @@ class BatchSampler:
         """So many that an epoch is about as long as if every event were a target."""
         if (bits := self.dataset.bits) is None:
             return 1
-        return min(len(bits) // max(np.count_nonzero(bits), 1), MOST_NEGATIVES)
+        return min(len(bits) // max(int(np.count_nonzero(bits)), 1), MOST_NEGATIVES)
 
     def _default_batch_size(self, device: str) -> int:
         some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]

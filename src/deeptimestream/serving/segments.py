@@ -56,7 +56,7 @@ def index(
     for counter in spec.counters:
         if counter.is_personal or not personal:
             segment.of_type(counter.events).counter(counter)
-    segment.history(spec)
+    _ = segment.history(spec), segment.of_type(spec.feed).in_order  # now, and not in a request
     return segment
 
 
@@ -285,5 +285,5 @@ class SegmentStore:
 
 
 def _newest(segment: Segment) -> int:
-    times = segment.clicks.time, segment.events.in_order  # sorted now, not in a request
+    times = segment.clicks.time, segment.events.time
     return max(int(time.max(initial=-NEVER)) for time in times)

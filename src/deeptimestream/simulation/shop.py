@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.event_log import EventLog
-from deeptimestream.log.simulator import END, Floats, Ints, Simulation
 from deeptimestream.reading import read_events
+from deeptimestream.simulation.simulator import END, Floats, Ints, Simulation
 from deeptimestream.units import MINUTE, SECOND, WEEK
 
 POSITIONS = 10

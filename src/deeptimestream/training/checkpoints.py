@@ -46,6 +46,7 @@ class Identity(NamedTuple):
                 *(t.weight.numpy(force=True) for t in pretrained.embeddings.tables.values())
             )
         options = sampler.settings.model_dump(mode="json") | {"processes": group.size}
+        options["train_negatives"] = sampler.negatives
         options["features"] = digest(np.array(sampler.spec.model_dump_json(), "S"))
         steps = {"batch_size": sampler.batch_size, "steps an epoch": sampler.steps}
         return cls(options, data, start, steps)

@@ -4,8 +4,8 @@ import pytest
 
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.metrics import auc, calibration_curve, gauc
-from deeptimestream.log import simulator
-from deeptimestream.log.simulator import END, simulate
+from deeptimestream.simulation import simulator
+from deeptimestream.simulation.simulator import END, simulate
 from deeptimestream.units import DAY, HOUR
 
 each_kind = pytest.mark.parametrize("impressions", [False, True])
