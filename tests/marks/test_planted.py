@@ -95,7 +95,7 @@ def test_outcomes_and_prices_each_tell_of_later_clicks():
     assert model.metrics["test"]["log_loss"] < without.metrics["test"]["log_loss"] - 0.01
     rows = shop.table()[-500:].to_pandas()
     cheap, dear = (model.predict(rows.assign(price=price)).mean() for price in (5, 20))
-    assert cheap > 1.05 * dear
+    assert cheap > 2 * dear
 
 
 def test_purchases_are_ranked_by_what_the_user_did_before():

@@ -7,10 +7,14 @@ from torch import Tensor, nn
 
 from deeptimestream.features.entities import Vocabularies
 from deeptimestream.features.spec import FeatureSpec
+from deeptimestream.features.vocabulary import Vocabulary
 from deeptimestream.nn.batch import TokenBags
 from deeptimestream.nn.inputs import Embedded
 from deeptimestream.ops.functional import embedding_bags
 
+_SETTLED = (
+    1.0  # Adagrad's sum for rows that start with a meaning, which its first steps would erase
+)
 INITIAL_SPREAD = 0.01  # small, so that a row that is seldom trained says little
 
 
@@ -30,7 +34,16 @@ class EmbeddingTable(nn.Module):
     def start_as_identity(self, rows: slice, fields: int) -> None:
         """For a vector's components: from the first step, like items have like embeddings."""
         self.weight[rows] = torch.eye(*self.weight[rows].shape) * fields**0.5
-        self.squares[rows] = 1  # or Adagrad's first steps would scramble them
+        self.squares[rows] = _SETTLED
+
+    @torch.no_grad()
+    def start_numbers(self, vocabulary: Vocabulary) -> None:
+        """Each number starts as its quantile. Were it small, the stream would drown it."""
+        levels, size = torch.tensor(vocabulary.quantiles()[:, 0]), self.weight.shape[1]
+        rows = levels.nonzero()[:, 0]
+        column = size - 1 - torch.tensor(vocabulary.field_of(rows.numpy())) % size
+        self.weight[rows, column] = levels[rows] * len(vocabulary.fields) ** 0.5
+        self.squares[rows] = _SETTLED
 
     def rearrange(self, source: Tensor) -> None:
         """Make row `i` a copy of row `source[i]`. Second copies start Adagrad afresh."""
@@ -59,6 +72,8 @@ class Embeddings(nn.Module):
             self.tables[name] = EmbeddingTable(len(vocabulary), width, quantiles)
             for rows in vocabulary.vector_rows():
                 self.tables[name].start_as_identity(rows, len(vocabulary.fields))
+            if name == "item_attributes":
+                self.tables[name].start_numbers(vocabulary)
             self.add_module(name, self.tables[name])
 
     def width(self, *names: str) -> int:
