@@ -111,3 +111,20 @@ def test_purchases_are_ranked_by_what_the_user_did_before():
     events["timestamp"] = [now + seconds * 1_000_000 for seconds in (10, 100, 100)]
     carted, viewed, neither = model.predict(rows, events, target="buy")
     assert carted > viewed and carted > 0.9 > neither
+
+
+def test_a_good_slot_does_not_take_the_credit_for_its_items():
+    random, appeal, requests = np.random.default_rng(0), np.linspace(0.15, 0.45, 10), 3_000
+    item = np.tile(np.arange(10), (requests, 1))  # the worst on top
+    item = np.where(random.random((requests, 1)) < 0.2, random.permuted(item, axis=1), item).ravel()
+    position = np.tile(np.arange(1, 11), requests)
+    rows = {
+        "user_id": random.integers(200, size=requests).repeat(10),
+        "item_id": item,
+        "timestamp": 1_790_000_000 + 600 * np.arange(requests).repeat(10),
+        "position": position,
+        "label": random.random(len(item)) < appeal[item] / position,
+    }
+    model = dts.train(dts.read_events(rows, position_col="position"), progress=False, base="dnn")
+    scores = np.mean([[s for _, s in sorted(model.rank(user))] for user in range(20)], axis=0)
+    assert 2 < scores[-1] / scores[0] < 4.5

@@ -28,6 +28,7 @@ def _option(name: str, kind: Any, metavar: str | None, text: str, default: Any =
 
 
 _Names = list[str] | None  # repeated, or separated by commas
+_WHOLE = ("label_col", "target")  # only repeated, as the names may hold commas
 _EVENTS = Parameter(
     "events",
     Parameter.POSITIONAL_OR_KEYWORD,
@@ -44,12 +45,14 @@ _OPTIONS = (
     _option("item_col", str | None, "COLUMN", "The item id column, if it is not recognised."),
     _option("time_col", str | None, "COLUMN", "The time column, if it is not recognised."),
     _option("no_user", bool, None, "Treat every row as anonymous.", default=False),
-    _option("label_col", _Names, "COLUMNS", "The 0/1 labels to predict, the main one first."),
+    _option(
+        "label_col", _Names, "COLUMN", "A 0/1 label to predict. Repeat it, the main one first."
+    ),
     _option("no_label", bool, None, "Treat every row as a click.", default=False),
     _option("click_if", str | None, "TEST", "Which rows are clicks, as in 'rating >= 4'."),
     _option("keep_if", str | None, "TEST", "Which rows to keep, as in 'event in (view, click)'."),
     _option("event_col", str | None, "COLUMN", "The type of each event, such as view or buy."),
-    _option("target", _Names, "TYPES", "The event types to predict, the main one first."),
+    _option("target", _Names, "TYPE", "An event type to predict. Repeat it, the main one first."),
     _option("impression", str | None, "TYPE", "The event type of what was shown."),
     _option(
         "attribution_window",
@@ -111,7 +114,9 @@ def reads_events(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(events: list[Path], **arguments: Any) -> None:
         given = {
-            option.name: _split(value) if isinstance(value, list) else value
+            option.name: _split(value)
+            if isinstance(value, list) and option.name not in _WHOLE
+            else value
             for option in _OPTIONS
             if (value := arguments.pop(option.name)) != option.default
         }

@@ -142,8 +142,9 @@ def update(
     note(f"{done['new_events']:,} events were new, and {done['repeated_events']:,} already known.")
     if done["new_events"] and not done["before"]:
         note("They hold too few clicks to measure the old model by.")
-    if strays := dict(describe(model.log, short=True, split=False).lines()).get("Wrong clocks"):
-        note(f"{strays}.")
+    for heading, line in describe(model.log, short=True, split=False).lines():
+        if heading in ("Wrong clocks", "Still open"):
+            note(f"{line}.")
     _report(model, {"before the update": done["before"]} if done["before"] else {}, out, as_json)
 
 

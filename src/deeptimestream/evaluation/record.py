@@ -47,7 +47,7 @@ class TrainingRecord(BaseModel):
 
 def under(section: str, metrics: Metrics) -> Metrics:
     """Metrics stay flat, as experiment trackers want them: "buy/auc", "new_items/auc"."""
-    return {f"{section}/{name}": value for name, value in metrics.items()}
+    return {f"{section.replace('/', '_')}/{name}": value for name, value in metrics.items()}
 
 
 def sections(metrics: Metrics) -> dict[str, Metrics]:

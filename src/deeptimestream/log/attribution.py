@@ -4,25 +4,36 @@ A target labels the impression with its `event_id`, or else the latest of its us
 the attribution window. The target stays an event at its own time, and is evidence only from then.
 """
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from deeptimestream.log.event_keys import NO_KEY
+from deeptimestream.log.schema import Schema
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.storage.arrays import Array, frozen
 from deeptimestream.storage.columns import ColumnStore
-
-if TYPE_CHECKING:
-    from deeptimestream.log.event_log import EventLog
 
 UNATTRIBUTED = -1
 _ANY_DELAY = np.iinfo(np.int64).max
 
 
-def attribute(log: "EventLog", store: ColumnStore) -> Array:
+class Events(NamedTuple):
+    """The parts of an `EventLog` that decide its labels."""
+
+    user: Array
+    item: Array
+    time: Array
+    label: Array | None
+    types: Array | None
+    event_key: Array | None
+    anonymous: int | None
+    schema: Schema
+
+
+def attribute(log: Events, store: ColumnStore) -> Array:
     """For each event, the row of the impression that it labels, or `UNATTRIBUTED`."""
-    schema, types = log.schema, log.mark("type")
+    schema, types = log.schema, log.types
     assert types is not None and schema.impression_type is not None
     types = frozen(store.map(lambda code: code.astype(np.int8), types), np.int8)
     impression_of = store.map(lambda code: np.full(len(code), UNATTRIBUTED), types)
@@ -43,11 +54,11 @@ def attribute(log: "EventLog", store: ColumnStore) -> Array:
     return impression_of
 
 
-def label_bits(log: "EventLog", impression_of: Array, store: ColumnStore) -> Array:
+def label_bits(log: Events, impression_of: Array, store: ColumnStore) -> Array:
     """For each event, a bit for each target that labels it."""
-    types, bits = log.mark("type"), store.zeros(len(log), np.uint8)
+    types, bits = log.types, store.zeros(len(log.time), np.uint8)
     assert types is not None
-    for block in store.blocks(len(log)):
+    for block in store.blocks(len(log.time)):
         rows = block.start + np.flatnonzero(impression_of[block] != UNATTRIBUTED)
         np.bitwise_or.at(bits, impression_of[rows], 1 << types[rows].astype(np.uint8))
     return bits

@@ -1,12 +1,13 @@
 """The event log: what every reader returns, and all that the rest of the product sees."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from deeptimestream.log.attributes import Changes
+from deeptimestream.log.attribution import Events
 from deeptimestream.log.labels import Labels
 from deeptimestream.log.period import Period
 from deeptimestream.log.schema import ANONYMOUS, Schema
@@ -52,7 +53,8 @@ class EventLog:
 
     @lazy
     def labels(self) -> Labels:
-        return Labels(replace(self))  # a twin, since a cycle would keep a large log in memory
+        columns = self.user, self.item, self.time, self.label, self.mark("type"), self.event_key
+        return Labels(Events(*columns, self.anonymous, self.schema))
 
     @lazy
     def anonymous(self) -> int | None:

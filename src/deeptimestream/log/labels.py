@@ -1,25 +1,20 @@
 """What each event is to a model, whichever way the log says so: by a label, a type, or neither."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from deeptimestream.log.attribution import attribute, label_bits
-from deeptimestream.log.period import SPLIT_SHARES, time_cuts
+from deeptimestream.log.attribution import Events, attribute, label_bits
+from deeptimestream.log.period import SPLIT_SHARES, Period, time_cuts
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
 from deeptimestream.storage.lazy import lazy
-
-if TYPE_CHECKING:
-    from deeptimestream.log.event_log import EventLog
 
 
 class Labels:
     """Columns with a row for each event, in the log's order."""
 
-    def __init__(self, log: "EventLog") -> None:
-        self._log, self._store = log, store_for(len(log))
-        self._types, self._impression = log.mark("type"), log.schema.impression_type
+    def __init__(self, log: Events) -> None:
+        self._log, self._store = log, store_for(len(log.time))
+        self._types, self._impression = log.types, log.schema.impression_type
 
     def _all(self, value: bool) -> Array:
         return np.broadcast_to(value, len(self._log.time))
@@ -64,11 +59,15 @@ class Labels:
             return self.is_click
         return self._store.map(lambda bits: (bits >> objective & 1).view(bool), self.bits)
 
+    @lazy
+    def _end(self) -> int:
+        return Period.of(self._log.time).end
+
     def is_open(self, time: Array, at: int | None = None) -> Array:
         """Whether a target could still label impressions of these times: by default, at the end."""
         if not (window := self._log.schema.attribution_window):
             return np.zeros(len(time), dtype=bool)
-        return time > (self._log.period.end if at is None else at) - window
+        return time > (self._end if at is None else at) - window
 
     @lazy
     def cuts(self) -> tuple[int, int]:

@@ -6,19 +6,26 @@ from torch.nn.functional import pad
 
 from deeptimestream.features.marks import Positions
 
+# A bias learns far faster than the rest of the network. At full pace it would take the credit for
+# the items that are usually shown in its place.
+PACE = 0.03
+
 
 class PositionBias(nn.Module):
     """Biases are relative to a place that gets the average exposure."""
 
     shares: Tensor  # [positions, 1]
+    fitted: Tensor  # [positions, 1], from the counts of each item in each position
 
     def __init__(self, positions: Positions, objectives: int) -> None:
         super().__init__()
         self.register_buffer("shares", torch.tensor(positions.shares)[:, None], persistent=False)
         exposure = torch.tensor(positions.exposure.values)[:, None]
-        self.bias = nn.Parameter(exposure.log().repeat(1, objectives))
+        self.register_buffer("fitted", exposure.log(), persistent=False)
+        self.correction = nn.Parameter(torch.zeros(len(exposure), objectives))
 
     def forward(self, position: Tensor) -> Tensor:
         """[candidates, objectives]. A position of -1 is unknown, and has no bias."""
-        average = (self.shares * self.bias.exp()).sum(0).log()
-        return pad(self.bias - average, (0, 0, 0, 1))[position]
+        bias = self.fitted + PACE * self.correction
+        average = (self.shares * bias.exp()).sum(0).log()
+        return pad(bias - average, (0, 0, 0, 1))[position]

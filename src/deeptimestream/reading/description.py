@@ -85,7 +85,8 @@ class Description(BaseModel):
         schema = self.understood
         yield "Events", f"{self.events:,}, of {self.users:,} users and {self.items:,} items"
         if self.anonymous:
-            yield "Anonymous", f"{self.anonymous:,} events have no user, and so no history"
+            hint = ". If visits have ids, name them with --user-col" * (not self.users)
+            yield "Anonymous", f"{self.anonymous:,} events have no user, and so no history{hint}"
         if not schema.has_several_labels:
             yield "Types", _counts(self.types)
         if self.click_rate is None:
@@ -95,9 +96,19 @@ class Description(BaseModel):
             rule = f", where {schema.click_if}" if schema.click_if else ""
             rate = f"{self.click_rate:.1%}{' by weight' * ('weight' in schema.columns)}"
             yield "Clicks", f"{self.clicks:,} ({rate}){rule}"
+        targets = zip(self.attribution, schema.types, strict=False)
         if self.attribution:
             within = f", within {format_duration(schema.attribution_window)}"
             yield "Labels", _counts(self.attribution) + within * (not schema.has_several_labels)
+        if unattributed := {
+            n: self.types[t] - self.attribution[n]
+            for n, t in targets
+            if self.types[t] > self.attribution[n]
+        }:
+            yield "Unattributed", (
+                f"{_counts(unattributed)}, which label no impression. Unless they are repeats or "
+                "came by another way, lengthen --attribution-window"
+            )  # fmt: skip
         if self.open_impressions:
             yield "Still open", f"{self.open_impressions:,} impressions are too new to have a label"
         for column, types in schema.likely_types.items():

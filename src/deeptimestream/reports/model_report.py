@@ -93,8 +93,10 @@ def _diagnoses(
         text = "Not shown: the model's folder had no test_predictions.parquet."
         return [Section("Calibration, and accuracy by kind of row", text)]
     some, log = predictions.take(sample_rows(len(predictions), page.ROWS_DRAWN)), dataset.log
+    label = some["label"].to_numpy()
+    event = np.cumsum(label) if dataset.label is None else np.arange(len(label))
     time = some["timestamp"].cast(pa.int64()).to_numpy()
-    user = dataset.visitors(positions_in(log.user_ids, plain(some["user_id"])), time)
+    user = dataset.visitors(positions_in(log.user_ids, plain(some["user_id"])), event)
     rows = Candidates(user, positions_in(log.item_ids, plain(some["item_id"])), time)
     weight = some["weight"].to_numpy() if "weight" in some.column_names else None
     new_after = None
@@ -102,7 +104,7 @@ def _diagnoses(
         new_after = int(rows.time.min()) - 1 if "update" in record.metrics else network.span[1]
     return page.diagnosis_sections(
         dataset,
-        Samples(rows, some["label"].to_numpy(), weight),
+        Samples(rows, label, weight),
         {name: [some["score"].to_numpy()]},
         page.sampling_note(len(some), len(predictions)),
         new_after,

@@ -235,12 +235,14 @@ class Dataset:
         bits = self.bits
         return int(np.count_nonzero(chosen if bits is None else bits[chosen] >> objective & 1))
 
-    def visitors(self, user: Array, time: Array) -> Array:
-        """`user`, with a negative code for each moment's anonymous rows, which GAUC keeps apart."""
-        if (anonymous := self.log.anonymous) is None:
+    def visitors(self, user: Array, number: Array) -> Array:
+        """`user`, with a negative code for each anonymous event, which GAUC keeps apart.
+
+        `number` tells events apart. A click and its sampled negatives share one.
+        """
+        if self.log.anonymous is None:
             return user
-        moment = np.searchsorted(self.time[: self.groups.find(np.array([anonymous]))[1][0]], time)
-        return np.where(user == anonymous, UNKNOWN - 1 - moment, user).astype(np.int32)
+        return np.where(user == self.log.anonymous, UNKNOWN - 1 - number, user).astype(np.int32)
 
     def samples(
         self,
@@ -265,7 +267,7 @@ class Dataset:
             context = Bags.of_blocks(bags, store)
         user, time = store.take(self.user, events), store.take(self.time, events)
         tie = None if self.tie is None else store.take(self.tie, events)
-        user = user if self.log.anonymous is None else store.map(self.visitors, user, time)
+        user = user if self.log.anonymous is None else store.map(self.visitors, user, events)
         phase = BEFORE if self.label is None else SHOWN
         samples = Samples(Candidates(user, item, time, context, None, tie, phase), label)
         if self.marks is None:

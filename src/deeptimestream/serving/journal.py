@@ -64,12 +64,15 @@ _ENTRY = ", ".join(
 )
 _SELECT = f"SELECT json_group_array(json_array({_ENTRY})) FROM ({{}} ORDER BY position)"
 _BETWEEN = _SELECT.format("SELECT * FROM events WHERE position > ? AND position <= ?")
+# A cross join fixes the order of the loops. With `IN`, SQLite would scan every event.
 _RELATED = _SELECT.format("""
-    SELECT * FROM events WHERE (time, user, item) IN (
-        SELECT json_extract(value, '$[2]'), json_extract(value, '$[0]'), json_extract(value, '$[1]')
+    SELECT events.* FROM (
+        SELECT json_extract(value, '$[2]') AS time, json_extract(value, '$[0]') AS user,
+            json_extract(value, '$[1]') AS item
         FROM json_each(?)
-        UNION ALL
-        SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))""")
+        UNION
+        SELECT time, user, item FROM events WHERE event_id IN (SELECT value FROM json_each(?)))
+    CROSS JOIN events USING (time, user, item)""")
 # Each event as its last entry left it, and then any later rows of it that changed an attribute.
 _AS_LOG = f"""
     SELECT user, item, time, event_id, max(label, 0), type, json_patch(features, marks)

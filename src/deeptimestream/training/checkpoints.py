@@ -47,7 +47,7 @@ class Identity(NamedTuple):
             )
         options = sampler.settings.model_dump(mode="json") | {"processes": group.size}
         options["train_negatives"] = sampler.negatives
-        options["features"] = digest(np.array(sampler.spec.model_dump_json(), "S"))
+        options["features"] = digest(np.array(sampler.spec.model_dump_json().encode()))
         steps = {"batch_size": sampler.batch_size, "steps an epoch": sampler.steps}
         return cls(options, data, start, steps)
 
