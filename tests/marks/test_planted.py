@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+import torch
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
@@ -127,4 +128,6 @@ def test_a_good_slot_does_not_take_the_credit_for_its_items():
     }
     model = dts.train(dts.read_events(rows, position_col="position"), progress=False, base="dnn")
     scores = np.mean([[s for _, s in sorted(model.rank(user))] for user in range(20)], axis=0)
-    assert 2 < scores[-1] / scores[0] < 4.5
+    assert spearmanr(scores, appeal).statistic > 0.8
+    first, last = model.network.position_bias(torch.tensor([0, 9])).exp().flatten().tolist()
+    assert last / first == pytest.approx(0.1, abs=0.025)

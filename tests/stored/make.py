@@ -85,7 +85,24 @@ def interrupted(log, folder):
             return dts.train(log, **RESUMED)
 
 
+def write_shop(out):
+    """A model and a server's state with every kind of mark, and their scores."""
+    base = dts.simulate(25, 30, events=LOGGED + LIVE, days=15, impressions=True)
+    planted = {"position_bias": 0.3, "keep_negatives": 0.5, "price_effect": 1, "vector_size": 3}
+    shop = dts.Shop(base, funnel=True, outcomes=True, anonymous=0.1, **planted)
+    older, newer = shop.table()[:-LIVE], shop.table()[-LIVE:]
+    model = dts.train(dts.read_events(older, items=shop.items(), **shop.options), **SMALL)
+    model.save(out / "model")
+    (out / "model/report.html").unlink()
+    with dts.LiveScorer(model, out / "state") as scorer:
+        scorer.add(newer.to_pylist())
+    rows = newer.select(["user_id", "item_id", "timestamp"])[-20:]
+    scores = {f"score_{name}": each for name, each in model.predict_all(rows, newer).items()}
+    pyarrow.csv.write_csv(pa.table(rows.to_pydict() | scores), out / "scores.csv")
+
+
 def main(out):
+    write_shop(out / "shop")
     logs = {kind: write_inputs(kind, out / "inputs" / kind) for kind in ("clicks", "impressions")}
     expected = {}
     for name, (kind, settings) in MODELS.items():

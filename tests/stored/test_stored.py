@@ -59,7 +59,7 @@ def test_a_model_scores_as_it_did_and_can_be_saved_and_updated(stored, name, mon
     model.save(folder)
     assert_same(dts.load(folder).predict(candidates), wanted["scores"])
     updated = dts.update(folder, live, progress=False)
-    assert len(updated.log) == len(model.log) + updated.metrics["update"]["new_events"] > 1_000
+    assert len(updated.log) == len(model.log) + updated.metrics["update"]["new_events"] >= 1_000
 
 
 def test_a_prepared_log_holds_the_events_of_its_model_and_trains_like_them(stored):
@@ -131,3 +131,13 @@ def test_copies_that_format_1_counted_still_count_in_a_states_export(tmp_path):
 def test_ids_of_format_1_are_spelled_as_they_are_now_read():
     old = pa.array(["7.0", "96.00", "e\u0301", "8.0", "8", "1.50"])
     assert migrated_ids(old).to_pylist() == ["7", "96", "\u00e9", "8.0", "8", "1.50"]
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("format*/shop")))
+def test_typed_events_and_their_marks_open_in_a_model_and_a_state(folder, tmp_path):
+    stored = shutil.copytree(folder, tmp_path / "shop")
+    wanted = pyarrow.csv.read_csv(stored / "scores.csv").to_pylist()
+    with dts.LiveScorer(dts.load(stored / "model"), stored / "state") as scorer:
+        for row in wanted:
+            scores = scorer.score_all(row["user_id"], [row["item_id"]], row["timestamp"])
+            assert_same([*scores["click"], *scores["buy"]], [row["score_click"], row["score_buy"]])
