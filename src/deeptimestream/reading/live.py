@@ -17,6 +17,7 @@ from deeptimestream.reading.roles import Roles, later_roles
 from deeptimestream.units import YEAR, format_time
 
 MAX_CELL_LENGTH = 10_000
+_HUGE = 1e300  # below this, a typed number needs no parsing
 _HEADERS_KEPT = 64  # sets of field names, with their roles
 
 
@@ -153,7 +154,7 @@ class RecordReader:
                 _check_text(cell, kind)
                 if kind == "vector":
                     _check_vector(cell, self._schema.vector_sizes.get(feature))
-                if kind == "numeric":
+                if kind == "numeric" and not (type(value) in (int, float) and abs(value) < _HUGE):
                     cell = cells.number_text(cells.number(cell, self._schema.decimal_of(feature)))
             except ValueError as error:
                 raise InputError(f"{name}: {cells.quoted(cell)} {error}.") from None

@@ -45,6 +45,7 @@ _ROUNDED_ID = re.compile(r"-?[0-9](?:[.,][0-9]+[eE]\+?|[eE]\+)[0-9]+")
 _JSON_COLLECTION = re.compile(r"""(?:\[[-0-9"'].*\]|\[\]|\{".*\})$""")
 _LOST_DIGITS = "is a float that has lost digits. Export the ids again, as text or integers"
 _ASCII_FORMS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0xFFE5: "¥", 0x2212: "-"}
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
 _DECORATION = re.compile(r"^[$€£¥]\s*|\s*[$€£¥%]$|(?<=\d)[\s'’](?=\d{3}\b)")  # noqa: RUF001
 _NUMBER = {
     "point": re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"),
@@ -85,9 +86,9 @@ def _plain(value: object) -> object:
 def number_text(value: object) -> str | None:
     """`text` for a number. One that is typed, such as 1.234, cannot be taken for thousands."""
     cell = text(value)
-    return (
-        cell if cell is None or isinstance(value, str) else re.sub(THREE_DECIMALS, r"\g<1>0", cell)
-    )
+    if cell is None or isinstance(value, str) or cell[-4:-3] != ".":
+        return cell
+    return re.sub(THREE_DECIMALS, r"\g<1>0", cell)
 
 
 def identifier(value: object) -> str:
@@ -175,7 +176,7 @@ def position(cell: str) -> str | None:
 
 
 def weight(cell: str, decimal: DecimalMark | None = None) -> float | None:
-    value = number(cell, decimal) if readings(cell) or cell.lower() in MISSING else -1
+    value = number(cell, decimal) if _is_number_or_missing(cell) else -1
     if value is not None and not 0 <= value <= MAX_WEIGHT:
         raise ValueError(
             f"is not a weight. Give the number of rows that this one stands for, from 0 to "
@@ -187,9 +188,13 @@ def weight(cell: str, decimal: DecimalMark | None = None) -> float | None:
 def outcome(cell: str, decimal: DecimalMark | None = None) -> float | None:
     if cell.lower() in LABELS:
         return LABELS[cell.lower()]
-    if not (readings(cell) or cell.lower() in MISSING):
+    if not _is_number_or_missing(cell):
         raise ValueError("is not a number, as an outcome must be. Correct it")
     return number(cell, decimal)
+
+
+def _is_number_or_missing(cell: str) -> bool:
+    return bool(_PLAIN_NUMBER.fullmatch(cell) or cell.lower() in MISSING or readings(cell))
 
 
 def mark(name: str, cell: str, decimal: DecimalMark | None = None) -> float | str | None:
@@ -207,6 +212,8 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def number(cell: str, decimal: DecimalMark | None = None) -> float | None:
+    if decimal != "comma" and _PLAIN_NUMBER.fullmatch(cell):  # the usual case, many times quicker
+        return float(cell)
     if cell.lower() in MISSING:
         return None
     found = readings(cell)

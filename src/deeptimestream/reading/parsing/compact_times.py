@@ -40,6 +40,8 @@ def in_range(number: Whole, form: str) -> bool | np.ndarray:
 
 def fits(number: Whole, form: str) -> bool | np.ndarray:
     """Whether the number is in the form's range, and each field is within its bounds."""
+    if (found := in_range(number, form)) is False:  # as a live event's Unix time is
+        return found
     _, month, day, hour, minute, second = fields(number, form)
     date = (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-    return in_range(number, form) & date & (hour < 24) & (minute < 60) & (second < 60)
+    return found & date & (hour < 24) & (minute < 60) & (second < 60)
