@@ -271,4 +271,4 @@ class Oracle:
         x = first = np.concatenate([pooled, target, side, dense])
         for layer in ("base.crosses.0", "base.crosses.1"):
             x = first * self.linear(f"{layer}.up", self.linear(f"{layer}.down", x)) + x
-        return self.linear("base.crossed", x) + self.perceptron("base.deep", first)
+        return 0.05 * self.linear("base.crossed", x) + self.perceptron("base.deep", first)

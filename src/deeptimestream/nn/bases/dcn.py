@@ -8,17 +8,19 @@ from deeptimestream.nn.perceptron import Perceptron
 from deeptimestream.ops.functional import linear, pool
 
 CROSS_LAYERS, RANK = 2, 32
+# Products of hundreds of inputs diverge at the learning rate that suits the rest, unless damped.
+LOW_SCALE, OUTPUT_SCALE = 0.2, 0.05
 
 
 class Cross(nn.Module):
-    """x + x0 ⊙ (U V x + b): one more order of products between the inputs."""
+    """x + x0 ⊙ (U tanh(V x) + b): one more order of products between the inputs."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.down, self.up = nn.Linear(size, RANK), nn.Linear(RANK, size)
 
     def forward(self, first: Tensor, x: Tensor) -> Tensor:
-        low = linear(x, self.down.weight, self.down.bias)
+        low = linear(x, self.down.weight, self.down.bias).tanh() * LOW_SCALE
         return torch.addcmul(x, first, linear(low, self.up.weight, self.up.bias))
 
 
@@ -41,4 +43,4 @@ class DCN(nn.Module):
         for cross in self.crosses:
             x = cross(first, x)
         crossed = linear(x, self.crossed.weight, self.crossed.bias)
-        return Output((crossed + self.deep(first)).squeeze(1))
+        return Output((crossed * OUTPUT_SCALE + self.deep(first)).squeeze(1))
