@@ -270,5 +270,6 @@ class Oracle:
         pooled = sum(history, 0 * target) / math.sqrt(max(len(history), 1))
         x = first = np.concatenate([pooled, target, side, dense])
         for layer in ("base.crosses.0", "base.crosses.1"):
-            x = first * self.linear(f"{layer}.up", self.linear(f"{layer}.down", x)) + x
+            low = 0.2 * np.tanh(self.linear(f"{layer}.down", x))
+            x = first * self.linear(f"{layer}.up", low) + x
         return 0.05 * self.linear("base.crossed", x) + self.perceptron("base.deep", first)
