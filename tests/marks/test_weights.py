@@ -81,8 +81,10 @@ def test_a_models_metrics_are_weighted_for_each_objective(ads):
             strict=True,
         )
     }
-    # Each moment's anonymous rows are a visitor of their own.
-    user = np.where(tested["user_id"] == "", tested["timestamp"].astype(str), tested["user_id"])
+    # Each anonymous row is a visitor of its own.
+    user = np.where(
+        tested["user_id"] == "", np.arange(len(tested["label"])).astype(str), tested["user_id"]
+    )
     for name, section in ("click", ""), ("buy", "buy/"):
         expected = reference(
             user, tested[f"label_{name}"], tested[f"score_{name}"], tested["weight"]
