@@ -10,7 +10,7 @@ from deeptimestream.features.counter import NEVER
 from deeptimestream.features.ids import UNKNOWN, Ids
 from deeptimestream.features.vocabulary import Bags, Vocabulary
 from deeptimestream.log.attributes import Versions
-from deeptimestream.ops.cpu.simd import inline, kernel
+from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.storage.arrays import Array, Growing, frozen
 from deeptimestream.storage.arrow import plain
 
@@ -108,19 +108,14 @@ def categories_in(table: pa.Table, grouping: str) -> pa.Array:
     return column
 
 
-@inline
-def _since(nodes: Array, node: int) -> int:
-    return nodes[node, _SINCE]
-
-
 @kernel
 def _find(nodes: Array, newest: Array, tick: Array) -> Array:
     """In each list, the last change that is known at its tick."""
     found = np.empty_like(newest)
     for row, node in enumerate(newest):
-        while node != _NO_CHANGE and _since(nodes, node) > tick[row]:
+        while node != _NO_CHANGE and nodes[node, _SINCE] > tick[row]:
             far = nodes[node, _JUMP]
-            node = far if _since(nodes, far) > tick[row] else nodes[node, _PREVIOUS]
+            node = far if nodes[far, _SINCE] > tick[row] else nodes[node, _PREVIOUS]
         found[row] = node
     return found
 

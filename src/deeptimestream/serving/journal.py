@@ -194,10 +194,8 @@ def _migrate(db: sqlite3.Connection, found: int) -> None:
 
 
 def _as_log(db: sqlite3.Connection) -> pa.Table:
-    kept = {
-        TYPE_COLUMN: _fact(db, "typed"),
-        "label": _fact(db, "labelled") and not _fact(db, "typed"),
-    }
+    is_typed = _fact(db, "typed")
+    kept = {TYPE_COLUMN: is_typed, "label": _fact(db, "labelled") and not is_typed}
     roles = {name: kind for name, kind in _LOG_COLUMNS.items() if kept.get(name, True)}
     names = [name for name in _fact(db, "features") if name not in roles]
     layout = pa.schema(roles | dict.fromkeys(names, pa.string()))
