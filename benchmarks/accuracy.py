@@ -20,9 +20,9 @@ import deeptimestream as dts
 from deeptimestream.evaluation.metrics import summarise
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import TextTable
-from deeptimestream.nn.bases import BASES
 from deeptimestream.sampling.splits import TEST
 from deeptimestream.scoring.scores import score_rows
+from deeptimestream.storage.arrays import changes
 from deeptimestream.units import DAY, WEEK
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -34,6 +34,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "jump, no item stream": {"item_stream": False},
 }
 SILENCES = {"frozen": 0, "day": DAY, "month": 4 * WEEK, "year": 52 * WEEK}
+BASES = ["dnn", "wide-deep", "pnn", "din", "dien"]  # the paper's
 REAL = ["beauty-paper", "beauty", "beauty-concurrent", "ebnerd", "kuairand"]
 
 
@@ -45,10 +46,13 @@ class Grid(NamedTuple):
 
 TABLES = {
     "headline": Grid([*REAL, "simulated-rhythm"], ["din"], ["none", "jump"]),
-    "paper": Grid(["beauty-paper"], list(BASES), ["none", "neural", "jump"]),
-    "future": Grid(["beauty", "ebnerd"], list(BASES), ["none", "jump"]),
+    "top": Grid(["beauty", "yoochoose", "movielens", "tmall"], ["din"], ["jump"]),
+    "transformer": Grid(["beauty", "yoochoose", "movielens"], ["transformer"], ["none", "jump"]),
+    "slate": Grid(["ebnerd", "ebnerd-slate"], ["din"], ["jump"]),
+    "paper": Grid(["beauty-paper"], BASES, ["none", "neural", "jump"]),
+    "future": Grid(["beauty", "ebnerd"], BASES, ["none", "jump"]),
     "ablations": Grid(
-        ["kuairand"], list(BASES), ["none", "fixed-step", "simple", "neural, no guide", "neural"]
+        ["kuairand"], BASES, ["none", "fixed-step", "simple", "neural, no guide", "neural"]
     ),
     "controls": Grid(
         ["beauty-paper", "ebnerd"],
@@ -70,7 +74,9 @@ def run(key: Key, options: argparse.Namespace) -> dict[str, Any]:
     if options.jobs > 1:
         torch.set_num_threads(1)
     settings = LOGS[log].protocol | VARIANTS[variant] | {"base": base, "seed": seed}
-    model = dts.train(read(log, options.data), device=options.device, progress=False, **settings)
+    model = dts.train(
+        read(log, options.data), device=options.device, progress=False, refit=False, **settings
+    )
     result = {"key": key, **model.metrics}
     if base == "din" and model.settings.has_test_period:
         dataset, since = model.dataset, model.record.held_out_from or 0
@@ -82,13 +88,19 @@ def run(key: Key, options: argparse.Namespace) -> dict[str, Any]:
                 model.network, model.feature_store, rows._replace(time=rows.time + silence)
             )
             result[name] = summarise(rows.user, label, scores)
+        # Each user's rows at one moment, which takes the drift of their click rate out of GAUC.
+        first = np.maximum.accumulate(np.arange(len(label)) * changes(rows.user))
+        at_once = live.rows._replace(time=live.rows.time[first], as_of=None)
+        if not model.spec.slate:
+            scores = score_rows(model.network, model.feature_store, at_once)
+            result["at-once"] = summarise(rows.user, label, scores)
     return result
 
 
 def table(grid: Grid, runs: dict[Key, Any], seeds: int, part: str, metric: str) -> TextTable:
     def cell(log: str, base: str, variant: str) -> str:
         found = [runs[log, base, variant, seed].get(part) for seed in range(seeds)]
-        values = [figures[metric] for figures in found if figures]
+        values = [figures[metric] for figures in found if figures and figures.get(metric)]
         return f"{np.mean(values):.4f} ± {np.std(values, ddof=seeds > 1):.4f}" if values else ""
 
     rows = [
@@ -104,7 +116,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a JSON Lines file of runs")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument(
-        "--parts", nargs="+", choices=["valid", "test", "live", *SILENCES], default=["test"]
+        "--parts",
+        nargs="+",
+        choices=["valid", "test", "live", "at-once", *SILENCES],
+        default=["test"],
     )
     parser.add_argument("--metrics", nargs="+", default=["gauc", "auc", "log_loss"])
     parser.add_argument("--seeds", type=int, default=3)

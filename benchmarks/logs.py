@@ -39,6 +39,9 @@ LOGS = {
     "beauty": NamedLog(_BEAUTY),
     "beauty-concurrent": NamedLog(_BEAUTY, protocol={"negatives": "concurrent"}),
     "ebnerd": NamedLog("ebnerd/impressions.parquet", {"context": ["device"]}),
+    "ebnerd-slate": NamedLog(
+        "ebnerd/impressions.parquet", {"context": ["device"]}, {"slate": True}
+    ),
     "kuairand": NamedLog("kuairand", {"context": ["tab"]}),
     "tmall": NamedLog("tmall/events.csv.gz", {"event_col": "event", "target": "buy"}),
     "yoochoose": NamedLog("yoochoose"),

@@ -240,7 +240,9 @@ def main() -> None:
         size = size | {"users": 100, "items": 2_000, "events": 20_000}
         seconds, mixed_seconds, event_counts = 0.5, 3.0, [10_000, 60_000]
     log = dts.simulate(**size).log
-    model = dts.train(log, base=options.base, dynamics=options.dynamics, epochs=0, progress=False)
+    model = dts.train(
+        log, base=options.base, dynamics=options.dynamics, epochs=0, refit=False, progress=False
+    )
     print(f"{options.base}, {options.dynamics}: {len(log):,} events, {len(log.item_ids):,} items")
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,7 +25,7 @@ LABELS = ["is_click", "long_view", "is_like"]
 
 def trained(shop: dts.Shop, table: pa.Table, seed: int, **options: Any) -> dts.Model:
     log = dts.read_events(table, items=shop.items(), **options)
-    return dts.train(log, seed=seed, progress=False)
+    return dts.train(log, seed=seed, refit=False, progress=False)
 
 
 def objectives(seed: int, data: Path) -> Figures:
@@ -35,7 +35,9 @@ def objectives(seed: int, data: Path) -> Figures:
         outcomes = ["play_time_ms", *(name for name in LABELS if name not in labels)]
         options = LOGS["kuairand"].options | {"label_col": labels, "outcome": outcomes}
         kind, started = "one model" if len(labels) > 1 else "three models", time.perf_counter()
-        model = dts.train(dts.read_events(data / "kuairand", **options), seed=seed, progress=False)
+        model = dts.train(
+            dts.read_events(data / "kuairand", **options), seed=seed, refit=False, progress=False
+        )
         found[f"seconds, {kind}"] += time.perf_counter() - started
         figures = sections(model.metrics["test"])
         for label, section in zip(labels, ["", *labels[1:]], strict=True):

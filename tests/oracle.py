@@ -49,6 +49,44 @@ def count_features(times, now, time, scales=DEFAULT_MODES, strays=0):
     return np.concatenate([np.log1p(decays) / 2, waves, np.log1p(ages) / 5, [1]])
 
 
+def pair_features(spec, clicks, row, now, history):
+    """`clicks` are all that the row may see, and `history` is the length of its own."""
+    timelines, visits = {}, {}
+    for click in sorted(clicks, key=lambda e: (e["timestamp"], e["item_id"])):
+        if user := click["user_id"]:
+            own = timelines.setdefault(user, [])
+            visits.setdefault(click["item_id"], []).append((click["timestamp"], user, len(own)))
+            own.append(click)
+    sources = [e["item_id"] for e in timelines.get(row["user_id"], [])][::-1]
+    sources, sums = sources[: min(spec.sources, history)], np.zeros(len(spec.features))
+    for back, source in enumerate(sources):
+        newest = sorted(visits[source])[-spec.visits :]
+        for then, user, place in newest:
+            steps = [step for step in range(-spec.reach, spec.reach + 1) if step]
+            near = {
+                s: timelines[user][place + s]
+                for s in steps
+                if 0 <= place + s < len(timelines[user])
+            }
+            overlap = sum(e["item_id"] in set(sources) - {source} for e in near.values())
+            for step, event in near.items():
+                for number, f in enumerate(
+                    spec.features if event["item_id"] == row["item_id"] else ()
+                ):
+                    side = f.after if step > 0 else f.before
+                    age = max(now - max(then, event["timestamp"]), 0)
+                    sums[number] += (
+                        f.memory**back
+                        * (side and side ** (abs(step) - 1))
+                        * math.exp(-age / f.time_scale)
+                        * (overlap if f.overlap else 1)
+                        / len(newest) ** f.power
+                    )
+    again = [back for back, source in enumerate(sources) if source == row["item_id"]]
+    repeats = [sum(memory**back for back in again) for memory in spec.repeats]
+    return np.log1p(spec.scale * np.append(sums, repeats))
+
+
 class Oracle:
     def __init__(self, model, world):
         self.settings, self.span, self.world = model.settings, model.network.span, world
@@ -154,7 +192,9 @@ class Oracle:
 
     def item(self, item):
         attributes = self.embed("item_attributes", self.world.items.get(item, {}))
-        return np.concatenate([self.embed("item_id", {"id": item}), attributes])
+        return np.concatenate(
+            [self.embed("item_id", {"id": item} if self.spec.item_ids else {}), attributes]
+        )
 
     def linear(self, name, x):
         return self.w[f"{name}.weight"] @ x + self.w.get(f"{name}.bias", 0)
@@ -218,6 +258,9 @@ class Oracle:
         counts.append([silence / (silence + 120), silence / (silence + 2880)])
         counts.append([math.cos(hour), math.sin(hour)])
         counts += [count(counter) for counter in self.spec.counters if counter.keys != ("user",)]
+
+        if self.spec.pairs:
+            counts.append(pair_features(self.spec.pairs, clicks, row, watermark, len(history)))
 
         match = 0 * modes(0, 0, 0)
         for then, event in zip(times, history, strict=True):

@@ -29,7 +29,7 @@ from deeptimestream.units import DAY, SECOND
 
 HEADER = "user_id,item_id,timestamp"
 LATER = (T0 + 21 * DAY) // SECOND
-TRAIN = "train events.csv --epochs 1"
+TRAIN = "train events.csv --epochs 1 --no-refit"
 
 
 class Result(NamedTuple):

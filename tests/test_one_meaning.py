@@ -21,7 +21,7 @@ from deeptimestream.serving.journal import stored_events
 from deeptimestream.units import SECOND
 
 T0, CUT, END = 1_790_000_000, 1_790_500_000, 1_791_000_000
-QUICK = {"base": "dnn", "epochs": 1, "progress": False}
+QUICK = {"base": "dnn", "epochs": 1, "refit": False, "progress": False}
 
 
 @dataclass
@@ -295,7 +295,7 @@ def test_init_from_keeps_the_attributes_of_its_model(shop):
 
 def test_events_that_a_model_was_only_shown_are_learned_by_an_update(tmp_path):
     table = dts.simulate(users=40, items=30, events=1_500).table()
-    model, new = dts.train(table[:1_000], refit=True, **QUICK), table[1_000:]
+    model, new = dts.train(table[:1_000], **QUICK | {"refit": True}), table[1_000:]
     model.with_events(new).save(tmp_path / "shown")
     direct = dts.update(model, new, progress=False)
     for events in new, new[:0]:

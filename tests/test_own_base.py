@@ -43,7 +43,9 @@ def events():
 
 
 def train(events, **options):
-    return dts.train(events, **{"epochs": 2, "max_history": 20, "progress": False} | options)
+    return dts.train(
+        events, **{"epochs": 2, "max_history": 20, "refit": False, "progress": False} | options
+    )
 
 
 @pytest.fixture(scope="module")

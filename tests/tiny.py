@@ -142,6 +142,20 @@ def clubs():
     return dts.read_events(table(rows))
 
 
+@cache
+def chains(again=0.0, items=300, users=500):
+    """Each item is mostly followed by its own successor, or with chance `again` by a repeat."""
+    rng, rows = random.Random(0), []
+    successor = rng.sample(range(items), items)
+    for user in range(users):
+        item, time = rng.randrange(items), T0 + rng.randrange(10**6) * SECOND
+        for _ in range(8):
+            rows.append(event(f"u{user}", f"i{item}", time := time + rng.randrange(1, 9) * HOUR))
+            if rng.random() >= again:
+                item = successor[item] if rng.random() < 0.9 - again else rng.randrange(items)
+    return World(rows)
+
+
 def is_mapped(array):
     while isinstance(array, np.ndarray):
         array = array.base

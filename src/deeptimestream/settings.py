@@ -1,5 +1,7 @@
 """Everything that decides which model comes out of a log. How it is run is decided elsewhere."""
 
+from datetime import date
+from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -15,6 +17,7 @@ BASE_CLASSES = {
     "din": "din:DIN",
     "dien": "dien:DIEN",
     "dcn": "dcn:DCN",
+    "transformer": "transformer:Transformer",
 }
 if TYPE_CHECKING:
     BaseChoice = str
@@ -23,6 +26,13 @@ else:
 Dynamics = Literal["jump", "neural", "simple", "fixed-step", "none"]
 Fusion = Literal["add", "concat"]
 NO_STREAM = "none"  # the dynamics of a base alone
+
+
+def _as_text(value: object) -> object:
+    """Times as Python and TOML give them, and lists of names."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, date | Real) and not isinstance(value, bool) else value
 
 
 class Settings(BaseModel):
@@ -41,6 +51,9 @@ class Settings(BaseModel):
     fields: Literal["auto", "summed", "separate"] = Field(
         "auto", description="Sum attribute embeddings or keep them apart; auto goes by the base."
     )
+    item_ids: bool | None = Field(
+        None, description="Embed item ids; by default, unless most impressions are of new items."
+    )
     max_history: int = Field(
         100, ge=1, le=10_000, description="Most recent clicks in a user's history."
     )
@@ -48,12 +61,27 @@ class Settings(BaseModel):
         "clicks", description="shown also puts what a user was shown and skipped in the history."
     )
     item_stream: bool = Field(True, description="Give jump dynamics each item's recent traffic.")
+    item_pairs: bool = Field(
+        True, description="In a log of clicks, give jump counts of which items go together."
+    )
+    counts: Annotated[str, BeforeValidator(_as_text)] = Field(
+        "auto", description="More counters for jump, such as author,user+device; or auto, or none."
+    )
+    slate: bool = Field(
+        False, description="For re-ranking: judge an item against the others in its request."
+    )
     feedback_delay: Annotated[float, BeforeValidator(seconds_in)] = Field(
         0.0, ge=0, le=1e9, description="How long a click takes to be known: seconds, or 5m, 2h, 1d."
     )
 
     split: Literal["time", "last"] = Field(
         "time", description="Hold out the newest events (time), or each user's last ones (last)."
+    )
+    valid_from: Annotated[str | None, BeforeValidator(_as_text)] = Field(
+        None, description="When validation begins, such as 2027-01-15; by default, at 80%."
+    )
+    test_from: Annotated[str | None, BeforeValidator(_as_text)] = Field(
+        None, description="When the test begins; by default, at 90% of the events."
     )
     negatives: Literal["uniform", "concurrent"] = Field(
         "uniform",
@@ -65,7 +93,7 @@ class Settings(BaseModel):
     leak_check: bool = Field(True, description="Refuse a log that gives its own labels away.")
 
     train_negatives: int | None = Field(
-        None, ge=1, le=1000, description="Negatives for each click; 1, or more for a rare target."
+        None, ge=1, le=1000, description="Negatives for each click; 4, or more for a rare target."
     )
     guide_weight: float = Field(0.5, ge=0, description="λ, the weight of the guide loss.")
     time_free_guide: bool = Field(
@@ -78,8 +106,8 @@ class Settings(BaseModel):
     batch_size: int | None = Field(
         None, ge=1, description="Samples in each step; by default it grows with the log."
     )
-    learning_rate: float = Field(
-        0.01, gt=0, description="Learning rate of the dense layers (Adam)."
+    learning_rate: float | None = Field(
+        None, gt=0, description="Of the dense layers (Adam); 0.01, or 0.005 on impressions."
     )
     embedding_rate: float = Field(
         0.1, gt=0, description="Learning rate of the embeddings (row-wise Adagrad)."
@@ -88,11 +116,11 @@ class Settings(BaseModel):
     id_dropout: float = Field(
         0.05, ge=0, lt=1, description="Share of ids replaced by the unknown id in training."
     )
-    recency: float = Field(
-        3.0,
+    recency: float | None = Field(
+        None,
         ge=0,
         le=20,
-        description="The newest training rows weigh exp(recency) times the oldest.",
+        description="The newest rows weigh exp(recency) times the oldest; 1 or 3, by the log.",
     )
     seed: int = Field(0, ge=0, lt=2**63, description="Random seed; the same one reproduces a run.")
 
@@ -101,8 +129,17 @@ class Settings(BaseModel):
         """Whether every held-out event is later than every training event."""
         return self.split == "time" and self.protocol != "paper"
 
+    @property
+    def ranks_catalogue(self) -> bool:
+        """Whether a log of clicks is trained for the top of the whole catalogue."""
+        return self.negatives == "uniform" and self.protocol != "paper"
+
     @model_validator(mode="after")
-    def _paper_fixes_its_negatives(self) -> Self:
+    def _go_together(self) -> Self:
+        if (self.valid_from, self.test_from) != (None, None) and not self.has_test_period:
+            raise ValueError("--valid-from and --test-from need --split time, and no --protocol")
+        if self.counts not in ("auto", "none") and self.dynamics != "jump":
+            raise ValueError("only --dynamics jump reads counts: leave out --counts")
         if self.protocol == "paper" and self.negatives != "uniform":
             raise ValueError("--protocol paper draws its own negatives: leave out --negatives")
         return self

@@ -24,7 +24,7 @@ from deeptimestream.units import SECOND
 pytestmark = pytest.mark.filterwarnings("error")
 
 AWKWARD = r"_<script>$\frac{$ & 日本 {{ 1 }}"
-QUICK = {"base": "dnn", "epochs": 1, "progress": False}
+QUICK = {"base": "dnn", "epochs": 1, "refit": False, "progress": False}
 
 
 def report_of(model, folder):
@@ -57,6 +57,7 @@ def report(model, tmp_path_factory):
 def test_the_report_is_whole_and_self_contained(report):
     assert re.findall("<h2>(.*)</h2>", html.unescape(report)) == [
         "Results",
+        "The top of the list",
         "One user's interests",
         "Live against frozen counts",
         "Learning curves",
@@ -167,7 +168,7 @@ def test_the_labels_of_learning_curves_stay_apart_and_in_the_picture(step):
 
 def test_sampling_is_declared(model, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "ROWS_DRAWN", 256)
-    monkeypatch.setattr(model_report, "EVENTS_RESCORED", 128)
+    monkeypatch.setattr("deeptimestream.evaluation.held_out._EVENTS_RESCORED", 128)
     report = report_of(model, tmp_path)
     assert report.count("From a sample of 256 of the") == 4
     assert "From a sample of 128 of the" in report
@@ -194,8 +195,11 @@ def test_frozen_counts_need_a_test_period(world, tmp_path):
 
 
 def test_a_refitted_model_is_not_measured_on_what_it_learned(world, tmp_path):
-    report = report_of(dts.train(world.log, refit=True, **QUICK), tmp_path)
-    assert "Not measured: the model has learned its test part" in report
+    tested, refitted = (dts.train(world.log, **QUICK | {"refit": refit}) for refit in (False, True))
+    frozen, report = tested.evaluate(world.log, frozen=True), report_of(refitted, tmp_path / "one")
+    assert f"<td>{frozen['log_loss']:.4f}</td>" in report
+    updated = dts.update(refitted, world.log, progress=False)
+    assert "Not measured: the model has learned its test" in report_of(updated, tmp_path / "two")
     assert "A new item was first seen after" in report
 
 

@@ -15,7 +15,7 @@ from deeptimestream.evaluation.tables import left_out_note, metrics_table
 from deeptimestream.sampling.splits import TEST
 
 T0 = 1_790_000_000
-QUICK = {"base": "dnn", "epochs": 1, "progress": False}
+QUICK = {"base": "dnn", "epochs": 1, "refit": False, "progress": False}
 
 
 def noise(size=4_000, rate=0.15, users=80, items=60, seed=0):
@@ -158,7 +158,7 @@ def test_figures_come_with_their_counts():
 @pytest.fixture(scope="module")
 def trending():
     world = dts.simulate(users=300, items=400, events=20_000, item_skew=1.0, trends=0.5)
-    return dts.train(world.table(), base="dnn", epochs=4, progress=False)
+    return dts.train(world.table(), base="dnn", epochs=4, refit=False, progress=False)
 
 
 def test_frozen_figures_draw_clicks_and_negatives_from_one_catalogue(trending):

@@ -43,6 +43,7 @@ QUICK = [
     ("din", "jump", "add", True),
     ("dien", "neural", "concat", True),
     ("dcn", "jump", "add", True),
+    ("transformer", "jump", "add", False),
     ("own", "jump", "concat", False),
 ]
 ALL = list(product(BASES, get_args(Dynamics)))

@@ -109,7 +109,7 @@ def test_a_base_of_ones_own_can_ask_for_each_field_the_numbers_and_the_ages():
     model = dts.train(made.log, base=Curious, embedding_size=5, epochs=0, progress=False)
     row = made.row("u1", "i2", T0 + 20 * DAY)
     logits(model, [row])
-    assert given["sizes"] == (5, 4 * 5, 3 * 5, 2, 1)
+    assert given["sizes"] == (5, 4 * 5, 3 * 5, 2, 1, 100)
     clicks = sorted(e["timestamp"] for e in made.events if e["user_id"] == "u1" and e["label"])
     assert given["age"].tolist() == pytest.approx([(row["timestamp"] - t) / SECOND for t in clicks])
     assert given["dense"][0].tolist() == pytest.approx(Oracle(model, made).dense(row), abs=1e-5)

@@ -12,7 +12,7 @@ T0 = 1_790_000_000  # seconds
 HOUR, DAY = 3600, 86_400
 USERS, ITEMS, DAYS = 30, 24, 12
 CUT = T0 + 10 * DAY  # a model's log ends here, and newer events follow
-QUICK = {"epochs": 1, "progress": False}
+QUICK = {"epochs": 1, "refit": False, "progress": False}
 KEY = ("user_id", "item_id", "timestamp")
 
 

@@ -92,7 +92,7 @@ def test_an_update_learns_the_impressions_that_were_open(ads, monkeypatch, refit
     monkeypatch.setattr(updating, "BatchSampler", watched)
     shown = {"item_id": "i1", "timestamp": CUT - 1, "event": "shown", "bid": 0.5}
     old = [*ads.old, shown | {"user_id": "buyer"}, shown | {"user_id": "browser"}]
-    model = dts.train(ads.read(old), refit=refit, **QUICK | {"base": "dnn", "epochs": 0})
+    model = dts.train(ads.read(old), **QUICK | {"refit": refit, "base": "dnn", "epochs": 0})
     assert max((time for _, time in taught), default=0) <= CUT - 1 - HOUR
 
     click = shown | {"user_id": "buyer", "timestamp": CUT + 60, "event": "click"}

@@ -19,7 +19,7 @@ READING = (
     "--event-col=event --target=click --target=buy --impression=shown --outcome=amount "
     "--weight-col=w --position-col=slot --context=bid"
 )
-SMALL = ["--base=din", "--epochs=1"]
+SMALL = ["--base=din", "--epochs=1", "--no-refit"]
 
 
 def answer(*arguments):
@@ -109,7 +109,7 @@ def test_a_saved_model_has_its_report_and_its_scores(world, tmp_path, recwarn):
 
 
 def test_init_from_starts_with_the_same_scores(world):
-    options = {"init_from": world.model, "epochs": 0, "progress": False}
+    options = {"init_from": world.model, "epochs": 0, "refit": False, "progress": False}
     started = dts.train(table(world.rows), **options)
     assert_same(world.predict(None, model=started), world.expected)
 
@@ -129,7 +129,10 @@ def test_a_log_read_on_its_own_takes_the_models_codes(ads):
 
 def test_split_last_tests_each_users_last_sample(world):
     model = dts.train(
-        world.read(world.old), split="last", refit=True, leak_check=False, **QUICK | world.settings
+        world.read(world.old),
+        split="last",
+        leak_check=False,
+        **QUICK | world.settings | {"refit": True},
     )
     tested = model.test_predictions.to_pylist()
     assert (

@@ -103,7 +103,7 @@ def test_a_logged_item_can_get_its_category_later(clicks, tmp_path):
 
 
 def test_a_callers_history_stands_in_for_stored_events(world):
-    model = world.model_with(item_stream=False)  # items' streams would miss the caller's events
+    model = world.model_with(item_stream=False, item_pairs=False)  # they lack the caller's events
     others = [row for row in world.live if row["user_id"] not in world.users]
     others = [row for row in others if not row["item_id"].startswith("new-")]
     others += [others[0] | {"timestamp": world.end + 59, "event_id": n} for n in range(64)]

@@ -19,7 +19,7 @@ import deeptimestream as dts
 from deeptimestream.training.checkpoints import Checkpoints
 
 LOGGED, LIVE = 900, 100
-SMALL = {"embedding_size": 4, "max_history": 12, "epochs": 2, "progress": False}
+SMALL = {"embedding_size": 4, "max_history": 12, "epochs": 2, "refit": False, "progress": False}
 MODELS = {
     "clicks": ("clicks", {}),
     "impressions": ("impressions", {"feedback_delay": "5m"}),

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import deeptimestream as dts
 from deeptimestream.cli import app
 
-SMALL = ["--base=dnn", "--epochs=2", "--train-negatives=1", "--batch-size=91"]
+SMALL = ["--base=dnn", "--epochs=2", "--train-negatives=1", "--batch-size=91", "--no-refit"]
 
 
 def write_log(folder):

@@ -53,7 +53,7 @@ def test_time_is_measured_against_the_base_alone_on_the_same_rows(finished):
     assert timed.interval["difference"] == pytest.approx(timed.test["gauc"] - alone.test["gauc"])
     assert 0 < timed.interval["low"] < timed.interval["difference"] < timed.interval["high"]
     assert timed.frozen["log_loss"] > timed.live["log_loss"]
-    assert [each.test["log_loss"] is None for each in found.references] == [True, True, False]
+    assert [each.test["log_loss"] is None for each in found.references] == [1, 1, 0, 1, 1]
     assert found.recommendation.dynamics == "jump"
 
     assert Comparison.model_validate_json((out / "results.json").read_bytes()) == found
@@ -74,9 +74,9 @@ def test_the_recommendation_follows_validation_and_not_test(finished):
         timed.model_copy(update={"valid": alone.valid}),
     ]
     for labelled in (False, True):
-        advice = recommend(swapped, references, labelled)
+        advice = recommend(swapped, references, dts.Settings(), labelled)
         assert advice.dynamics == "none" and "Time did not help" in advice.text
-    assert "no model beat" in recommend([alone], references, labelled=False).text
+    assert "no model beat" in recommend([alone], references, dts.Settings(), False).text
 
 
 def test_an_interrupted_comparison_carries_on(finished, log, tmp_path, monkeypatch):

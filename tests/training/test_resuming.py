@@ -17,7 +17,7 @@ from deeptimestream.training import loop
 from deeptimestream.training.checkpoints import Checkpoints
 
 LOG = dts.simulate(users=60, items=40, events=1_500).log
-QUICK = {"base": "dnn", "epochs": 2, "progress": False}
+QUICK = {"base": "dnn", "epochs": 2, "refit": False, "progress": False}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -171,7 +171,12 @@ def test_a_setting_that_a_checkpoint_lacks_had_its_default(tmp_path):
 
 def test_curves_grow_within_epochs_and_a_resumed_run_repeats_no_point(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_CHECK_EVERY", 5)
-    options = QUICK | {"run_folder": tmp_path, "tensorboard": tmp_path / "board", "resume": True}
+    options = QUICK | {
+        "train_negatives": 1,
+        "run_folder": tmp_path,
+        "tensorboard": tmp_path / "board",
+        "resume": True,
+    }
     stop_after(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         dts.train(LOG, checkpoint_every=11, **options)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from tiny import T0, World, clubs, event, random_model, table, world
+from tiny import T0, World, clubs, event, random_model, table, training_step, world
 
 import deeptimestream as dts
 from deeptimestream.evaluation.metrics import auc, calibration
@@ -25,7 +25,9 @@ CLICK_PROTOCOLS = [{}, {"negatives": "concurrent"}, {"protocol": "paper"}]
 
 
 def train(log, **settings):
-    return dts.train(log, progress=False, **{"epochs": 1, "max_history": 20} | settings)
+    return dts.train(
+        log, progress=False, **{"epochs": 1, "max_history": 20, "refit": False} | settings
+    )
 
 
 def scores_of(model):
@@ -130,7 +132,7 @@ def test_no_training_step_owes_anything_to_the_validation_and_test_periods(setti
 
 def test_a_step_whose_clicks_have_no_possible_negative_is_passed_over():
     rows = [event("early", "i1", T0 - n * SECOND) for n in range(1, 9)] + world().events[:60]
-    model = train(World(rows).log, batch_size=2)
+    model = train(World(rows).log, batch_size=2, train_negatives=1)
     assert 0 < model.metrics["train"]["samples"] <= 2 * (len(model.dataset.events(TRAIN)) - 7)
 
 
@@ -214,3 +216,34 @@ def test_an_odd_little_log_trains_or_is_refused_in_words(seed):
     else:
         assert np.isfinite(scores_of(model)).all()
         assert 0 <= model.rank("u0")[0].score <= 1
+
+
+@pytest.mark.parametrize("base", ["dien", "transformer"])
+def test_a_streams_shift_does_not_give_away_the_positives_of_a_bases_own_loss(base):
+    """Were they shifted, and the negatives not, a shift alone would drive that loss to zero."""
+    model = random_model(world().log, base=base, dynamics="none")
+    network, step, seen = model.network.train(), training_step(model), []
+    network.base.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    loss = network(step.batch).loss
+    shifted = network.base(seen[0]._replace(target=seen[0].target + 5)).loss
+    assert shifted == loss
+    auxiliary = seen[0].auxiliary._replace(next_events=seen[0].history[1:] + 5)
+    assert (network.base(seen[0]._replace(auxiliary=auxiliary)).loss != loss) == (base == "dien")
+
+
+def test_the_papers_guide_loss_leaves_the_embeddings_alone():
+    model = random_model(world().log, base="dnn", dynamics="neural")
+    model.network.train()(training_step(model).batch).loss.backward()
+    assert model.network.stream.dynamics.guide[0].weight.grad.any()
+    gradient = model.network.embeddings.tables["item_id"].weight.grad
+    assert gradient is None or not gradient.to_dense().any()
+
+
+def test_a_refit_and_an_update_leave_click_rates_calibrated():
+    events = dts.simulate(200, 100, events=30_000, impressions=True, trends=0, drift=0).table()
+    refitted = train(events[:20_000], base="dnn", refit=True)
+    refitted.network.calibration.shift += 1
+    updated = dts.update(refitted, events[20_000:25_000], progress=False)
+    refitted.network.calibration.shift -= 1
+    for model, start in (refitted, 20_000), (updated, 25_000):
+        assert model.evaluate(events[start:])["calibration"] == pytest.approx(1, abs=0.12)

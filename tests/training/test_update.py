@@ -10,7 +10,7 @@ from training.processes import run
 
 import deeptimestream as dts
 
-QUICK = {"base": "dnn", "epochs": 2, "progress": False}
+QUICK = {"base": "dnn", "epochs": 2, "refit": False, "progress": False}
 
 
 def events(**options):
@@ -71,7 +71,7 @@ def test_overlapping_files_count_once(days, tmp_path):
 
 def test_a_late_click_replaces_its_impression_and_is_learned():
     old, _ = events(impressions=True)
-    model = dts.train(old, refit=True, **QUICK)
+    model = dts.train(old, **QUICK | {"refit": True})
     click = old.filter(pc.field("label") == 0)[:1].drop_columns("label")
     updated = dts.update(model, click.append_column("label", [[1]]), progress=False)
     assert (len(updated.log), updated.log.label.sum()) == (len(old), model.log.label.sum() + 1)
@@ -79,10 +79,15 @@ def test_a_late_click_replaces_its_impression_and_is_learned():
 
 
 @pytest.mark.parametrize("settings", [{}, {"split": "last"}, {"protocol": "paper"}])
-def test_an_update_with_nothing_new_learns_what_refit_would(settings):
+def test_a_refit_is_halfway_to_an_update_with_nothing_new(settings):
     old, _ = events()
-    updated = dts.update(dts.train(old, **QUICK | settings), old[:0], progress=False)
-    assert same_weights(updated, dts.train(old, refit=True, **QUICK | settings))
+    tested, refitted = (dts.train(old, **QUICK | settings | {"refit": r}) for r in (False, True))
+    updated = dts.update(tested, old[:0], progress=False)
+    first, halfway, last = (
+        m.network.base.head.layers[0].weight for m in (tested, refitted, updated)
+    )
+    assert not torch.equal(first, last)
+    torch.testing.assert_close(halfway, (first + last) / 2)
 
 
 def test_a_change_of_taste_is_learned():

@@ -59,7 +59,13 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Find out whether time helps on a log, and which model to use."""
-    from deeptimestream.comparison.compare import BASES, DYNAMICS, compare, plan_runs
+    from deeptimestream.comparison.compare import (
+        BASES,
+        DYNAMICS,
+        common_settings,
+        compare,
+        plan_runs,
+    )
     from deeptimestream.comparison.folder import RESULTS, ComparisonFolder
     from deeptimestream.comparison.results import KEY
     from deeptimestream.reports.page import REPORT
@@ -69,7 +75,7 @@ def compare(
     configured = settings.pop("base", BASES), settings.pop("dynamics", DYNAMICS)
     bases, dynamics = bases or configured[0], dynamics or configured[1]
     # A mistake should not wait for the log to be read.
-    ComparisonFolder(out, plan_runs(bases, dynamics, seeds, settings)[0])
+    ComparisonFolder(out, common_settings(plan_runs(bases, dynamics, seeds, settings)))
     with scratch(out, read.options.get("memory_limit")) as folder:
         log = read(folder=folder)
         note_understood(log, settings)
@@ -84,5 +90,6 @@ def compare(
             textwrap.fill(text, 100)
             for text in (f"{found.counts()} {key}", found.recommendation.text)
         )
-        show("\n\n".join([str(found.table()), *paragraphs]))
+        tables = map(str, filter(None, [found.ranking_table(), found.table()]))
+        show("\n\n".join([*tables, *paragraphs]))
     note(f"Wrote {out / RESULTS} and {out / REPORT}.")

@@ -7,7 +7,12 @@ from collections.abc import Mapping
 from pydantic import BaseModel
 
 from deeptimestream.evaluation.record import Metrics
-from deeptimestream.evaluation.tables import NOT_CLICK_RATES, left_out_note, metrics_table
+from deeptimestream.evaluation.tables import (
+    NOT_CLICK_RATES,
+    left_out_note,
+    metrics_table,
+    ranking_table,
+)
 from deeptimestream.terminal import printable
 
 
@@ -26,7 +31,8 @@ def note(text: object) -> None:
 
 
 def format_metrics(parts: Mapping[str, Metrics], labelled: bool) -> str:
-    lines = [str(metrics_table(parts, labelled))]
+    tables = filter(None, [ranking_table(parts, labelled), metrics_table(parts, labelled)])
+    lines = ["\n\n".join(map(str, tables))]
     if not labelled:
         lines += [left_out_note(*list(parts.items())[-1]), NOT_CLICK_RATES]
     return "\n".join(filter(None, lines))

@@ -63,6 +63,9 @@ _OPTIONS = (
     _option("outcome", _Names, "COLUMNS", "Numbers known only after their row, as watch time is."),
     _option("weight_col", str | None, "COLUMN", "How many rows each one stands for."),
     _option("position_col", str | None, "COLUMN", "Where the item was shown."),
+    _option(
+        "request_col", str | None, "COLUMN", "Rows shown together; by default, by user and time."
+    ),
     _option("timezone", str, "ZONE", "Time zone of times that have no offset.", default="UTC"),
     _option("date_order", DateOrder | None, None, "How to read 01/02/2027."),
     _option(
@@ -138,9 +141,11 @@ def _format_lines(lines: Iterable[tuple[str, str]]) -> str:
 def note_understood(log: "EventLog", settings: dict[str, Any]) -> None:
     """Print the short form of `dts inspect` to standard error, for these settings."""
     from deeptimestream.reading import describe
+    from deeptimestream.sampling.splits import time_cuts
 
-    by_time = Settings.of(**settings).has_test_period
-    note(_format_lines(describe(log, short=True, split=by_time).lines()))
+    chosen = Settings.of(**settings)
+    split = chosen.has_test_period and time_cuts(log, chosen)
+    note(_format_lines(describe(log, short=True, split=split).lines()))
 
 
 @reads_events

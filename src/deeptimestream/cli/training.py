@@ -49,8 +49,8 @@ def train(
         Path | None, typer.Option(metavar="MODEL", help="Start from this trained model.")
     ] = None,
     refit: Annotated[
-        bool, typer.Option("--refit", help="After testing, train on the held-out events too.")
-    ] = False,
+        bool, typer.Option(help="After testing, learn the held-out events too.")
+    ] = True,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
@@ -90,7 +90,7 @@ def train(
         model.save(out)
     _report(model, {part: model.metrics[part] for part in ("valid", "test")}, out, as_json)
     if not refit:
-        note("The validation and test events were held out; --refit learns from them too.")
+        note("The validation and test events were held out; without --no-refit it learns them too.")
 
 
 def update(

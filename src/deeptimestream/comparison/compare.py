@@ -21,7 +21,7 @@ from deeptimestream.comparison.results import (
 )
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.baselines import baselines
-from deeptimestream.evaluation.held_out import measure
+from deeptimestream.evaluation.held_out import HeldOut, measure
 from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import model_name
@@ -60,7 +60,12 @@ def compare(
     grid, torch_device = plan_runs(bases, dynamics, seeds, settings), find_device(device)
     with locked(Path(out)):
         return _compare(
-            log, ComparisonFolder(Path(out), grid[0]), grid, seeds, torch_device, progress
+            log,
+            ComparisonFolder(Path(out), common_settings(grid)),
+            grid,
+            seeds,
+            torch_device,
+            progress,
         )
 
 
@@ -72,11 +77,11 @@ def _compare(
     torch_device: torch.device,
     progress: bool,
 ) -> Comparison:
-    shared = grid[0]
+    shared = common_settings(grid)
     dataset = Dataset(log if isinstance(log, EventLog) else read_events(log), shared)
     if shared.leak_check:
         refuse_leaks(dataset.log)
-    valid, test = dataset.held_out(VALID), dataset.held_out(TEST)
+    valid, test = HeldOut.of_part(dataset, VALID), HeldOut.of_part(dataset, TEST)
     since = int(dataset.time[dataset.part == TEST].min()) if shared.has_test_period else None
     frozen = None if since is None else FrozenTest.of(dataset, dataset.events(TEST), since)
     folder.bind_to(dataset)
@@ -92,7 +97,7 @@ def _compare(
             run = run or folder.save(each, _run(dataset, each, frozen, torch_device, bars))
             runs.setdefault((each.base, each.dynamics), []).append(run)
 
-    rankers, results = baselines(dataset), measure_models(runs, test)
+    rankers, results = baselines(valid), measure_models(runs, test.samples)
     baseline_figures = [measure_baseline(ranker, valid, test, frozen) for ranker in rankers]
     comparison = Comparison(
         settings=shared_settings(shared),
@@ -100,9 +105,10 @@ def _compare(
         frozen_at=since,
         results=results,
         references=baseline_figures,
-        recommendation=recommend(results, baseline_figures, labelled=dataset.label is not None),
+        recommendation=recommend(results, baseline_figures, shared, dataset.label is not None),
     )
-    report = comparison_report(comparison, runs, rankers[-1], dataset, test)
+    learned = next(each for each in rankers if each.is_probability)
+    report = comparison_report(comparison, runs, learned, dataset, test.samples)
     for name, text in (RESULTS, comparison.model_dump_json(indent=2)), (REPORT, report):
         with replacing_file(folder.path / name) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -121,10 +127,23 @@ def plan_runs(
     grid = product(
         _names(bases), _names([NO_STREAM, *_names(dynamics)]), range(first, first + seeds)
     )
-    runs = [Settings.of(**settings | {"base": b, "dynamics": d, "seed": s}) for b, d, s in grid]
+    uncounted = {name: value for name, value in settings.items() if name != "counts"}
+    runs = [
+        Settings.of(
+            **(settings if d == "jump" else uncounted) | {"base": b, "dynamics": d, "seed": s}
+        )
+        for b, d, s in grid
+    ]
+    if not any(run.dynamics == "jump" for run in runs):
+        Settings.of(**settings | {"dynamics": NO_STREAM})  # refuses --counts
     if not runs:
         raise InputError("There is nothing to compare. Name at least one base, such as din.")
     return runs
+
+
+def common_settings(grid: list[Settings]) -> Settings:
+    """Those of the first run, or of the first that reads any --counts."""
+    return next((each for each in grid if each.dynamics == "jump"), grid[0])
 
 
 def _names(given: str | Iterable[str]) -> list[str]:

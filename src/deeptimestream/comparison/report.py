@@ -24,7 +24,8 @@ def comparison_report(
         page.curves_section(
             f"Learning curves: {base}",
             {name: [run.outcome.record.curve for run in seeds] for name, seeds in models.items()},
-            labelled=dataset.label is not None,
+            dataset,
+            dataset.settings,
         )
         for base, models in by_base.items()
     ]
@@ -39,10 +40,15 @@ def comparison_report(
     if len(by_base) > 1:
         note += " Only the recommended base is drawn."
 
-    text = f"{comparison.counts()} {KEY} The last three ignore the user."
+    text = f"{comparison.counts()} {KEY} The rows with no training time are baselines."
     interests = runs[best.base, best.dynamics][0].outcome.interests
     sections = [
         Section("Results", text, comparison.table()),
+        *page.ranking_sections(
+            comparison.test_figures(),
+            dataset.label is not None,
+            model_name(best.base, best.dynamics),
+        ),
         _frozen(comparison),
         page.interests_section(model_name(best.base, best.dynamics), interests),
         *curves,

@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from deeptimestream.evaluation.baselines import Baseline
-from deeptimestream.evaluation.held_out import measure, merit
+from deeptimestream.evaluation.choice import deciding_metric, merit, signed
+from deeptimestream.evaluation.held_out import HeldOut, measure
 from deeptimestream.evaluation.metrics import (
-    deciding_metric,
     paired_bootstrap,
     rela_impr,
 )
@@ -18,15 +18,17 @@ from deeptimestream.evaluation.slices import mean
 from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import (
     METRIC_NAMES,
+    ROW_FIGURES,
     TextTable,
     left_out_note,
     metric_cells,
     model_name,
     number,
+    ranking_table,
 )
 from deeptimestream.reports.interests import Interests
 from deeptimestream.sampling.candidates import Samples
-from deeptimestream.settings import NO_STREAM
+from deeptimestream.settings import NO_STREAM, Settings
 from deeptimestream.storage.arrays import Array
 
 KEY = (
@@ -96,6 +98,14 @@ class Comparison(BaseModel):
         )
         return f"{text.format(**test)} {left_out_note('test', test)}".strip()
 
+    def test_figures(self) -> dict[str, Metrics]:
+        return {each.name: each.test for each in [*self.results, *self.references]}
+
+    def ranking_table(self) -> TextTable | None:
+        """Over the catalogue, or within requests. None if no request has both classes."""
+        best, labelled = self.recommendation, "requests" in self.results[0].test
+        return ranking_table(self.test_figures(), labelled, model_name(best.base, best.dynamics))
+
     def table(self) -> TextTable:
         def cells(each: Figures) -> list[str]:
             frozen = None if each.frozen is None else each.frozen["gauc"]
@@ -112,7 +122,8 @@ class Comparison(BaseModel):
                 gain = [number(result.rela_impr, "+.2f", "%"), bounds]
             rows.append([name, gauc, *others, *gain, f"{result.seconds:,.1f} s"])
         rows += [[*cells(baseline), "", "", ""] for baseline in self.references]
-        header = ["", *METRIC_NAMES.values(), "frozen GAUC", "RelaImpr", "95% interval", "training"]
+        header = ["", *(METRIC_NAMES[name] for name in ROW_FIGURES)]
+        header += ["frozen GAUC", "RelaImpr", "95% interval", "training"]
         best = self.recommendation
         return TextTable(header, rows, marked=model_name(best.base, best.dynamics))
 
@@ -155,33 +166,37 @@ def _average(base: str, dynamics: str, seeds: Sequence[SeedRun]) -> Result:
 
 
 def measure_baseline(
-    baseline: Baseline, valid: Samples, test: Samples, frozen_test: FrozenTest | None
+    baseline: Baseline, valid: HeldOut, test: HeldOut, frozen_test: FrozenTest | None
 ) -> Figures:
     def figures_on(samples: Samples) -> Metrics:
         metrics = measure(samples, baseline.score(samples.rows))
         undefined = () if baseline.is_probability else ("log_loss", "calibration")
         return metrics | dict.fromkeys(undefined)
 
-    figures = Figures(name=baseline.name, valid=figures_on(valid), test=figures_on(test))
+    def with_ranks(part: HeldOut) -> Metrics:
+        ranking = part.rankings[0]
+        return figures_on(part.samples) | (ranking.metrics(baseline.score) if ranking else {})
+
+    figures = Figures(name=baseline.name, valid=with_ranks(valid), test=with_ranks(test))
     if frozen_test is not None:
         figures.live, figures.frozen = map(figures_on, frozen_test)
     return figures
 
 
 def recommend(
-    results: Sequence[Result], baselines: Sequence[Figures], labelled: bool
+    results: Sequence[Result], baselines: Sequence[Figures], settings: Settings, labelled: bool
 ) -> Recommendation:
-    """The best model by the validation metric of early stopping. Test figures play no part."""
-    metric, sign = deciding_metric(labelled)
+    """The best model by the validation metric that matters. Test figures play no part."""
+    metric = deciding_metric(settings, labelled, [each.valid for each in results])
 
     def main_merit(each: Figures) -> float:
-        return -np.inf if each.valid[metric] is None else sign * each.valid[metric]
+        return signed(each.valid, metric)
 
     def overall(each: Figures) -> float:
-        return merit(each.valid, labelled)
+        return merit(each.valid, metric)
 
     def shown(each: Figures) -> str:
-        return number(each.valid[metric])
+        return number(each.valid.get(metric))
 
     best, baseline = max(results, key=overall), max(baselines, key=main_merit)
     text = (
@@ -199,7 +214,7 @@ def recommend(
     else:
         text += "."
     if main_merit(baseline) >= main_merit(best):
-        text += f" But no model beat “{baseline.name}” ({shown(baseline)}), which ignores the user."
+        text += f" But no model beat “{baseline.name}” ({shown(baseline)})."
     else:
-        text += f" Ignoring the user, “{baseline.name}” reached {shown(baseline)}."
+        text += f" The best baseline, “{baseline.name}”, reached {shown(baseline)}."
     return Recommendation(base=best.base, dynamics=best.dynamics, chosen_by=metric, text=text)

@@ -1,4 +1,4 @@
-"""Rankers that ignore the user. Like the models, they see only events before each row."""
+"""Simple rankers to beat. Like the models, they see only events before each row."""
 
 import copy
 import math
@@ -10,18 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from deeptimestream.evaluation.catalogue import default_store
+from deeptimestream.evaluation.held_out import HeldOut
 from deeptimestream.evaluation.metrics import auc, gauc
+from deeptimestream.evaluation.record import SHORTLIST_NDCG
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.features.count_features import write_features
 from deeptimestream.features.counter import Reading
+from deeptimestream.features.pairs import PairSpec
 from deeptimestream.features.spec import CounterSpec
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.nn.network import feature_spec
 from deeptimestream.ops.constants import EXP_LIMIT
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.splits import TRAIN, VALID
-from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_duration
 
@@ -38,8 +40,29 @@ class Baseline(NamedTuple):
     is_probability: bool
 
 
-def baselines(dataset: Dataset) -> list[Baseline]:
-    return [overall_popularity(dataset), recent_popularity(dataset), item_counts_model(dataset)]
+def baselines(valid: HeldOut) -> list[Baseline]:
+    """Where one has a time scale or the like, it is the one that ranks validation best."""
+    dataset = valid.dataset
+    tuned = [
+        [popularity(dataset, mode) for mode in _recent_modes(dataset)],
+        [own_items(dataset, mode) for mode in range(len(_time_scales(dataset)))],
+        [covisitation(dataset, number) for number in range(len(PairSpec().features))],
+    ]
+    best = [max(each, key=_merit_on(valid)) for each in tuned]
+    return [overall_popularity(dataset), best[0], item_counts_model(dataset), *best[1:]]
+
+
+def _merit_on(valid: HeldOut) -> Callable[[Baseline], tuple[float, ...]]:
+    ranking = valid.rankings[0]
+    if ranking is not None and valid.dataset.settings.ranks_catalogue:
+        return lambda each: (ranking.shortlist_metrics(each.score)[SHORTLIST_NDCG],)
+    rows, label, weight, *_ = _subsample(valid.dataset, VALID)
+
+    def merit(each: Baseline) -> tuple[float, ...]:
+        scores = each.score(rows)
+        return gauc(rows.user, label, scores, weight) or 0, auc(label, scores, weight) or 0
+
+    return merit
 
 
 def overall_popularity(dataset: Dataset) -> Baseline:
@@ -48,18 +71,7 @@ def overall_popularity(dataset: Dataset) -> Baseline:
     return Baseline("overall popularity", lambda rows: _clicks(dataset, rows, mode).round(), False)
 
 
-def recent_popularity(dataset: Dataset) -> Baseline:
-    """The item's clicks, decaying at the time scale that ranks the validation rows best."""
-    rows, label, weight, *_ = _subsample(dataset, VALID)
-    modes = recent_modes(dataset)
-    by_scale = _clicks(dataset, rows, modes).T
-    merits = [
-        (gauc(rows.user, label, s, weight) or 0, auc(label, s, weight) or 0) for s in by_scale
-    ]
-    return popularity(dataset, modes[merits.index(max(merits))])
-
-
-def recent_modes(dataset: Dataset) -> list[int]:
+def _recent_modes(dataset: Dataset) -> list[int]:
     """The indices of the item counter's modes that decay."""
     return np.flatnonzero(np.isfinite(_time_scales(dataset))).tolist()
 
@@ -68,6 +80,33 @@ def popularity(dataset: Dataset, mode: int) -> Baseline:
     """The item's clicks, decaying at the time scale of this mode."""
     name = f"recent popularity ({format_duration(_time_scales(dataset)[mode])})"
     return Baseline(name, lambda rows: _clicks(dataset, rows, mode), False)
+
+
+def own_items(dataset: Dataset, mode: int) -> Baseline:
+    """The user's own events on the item, of any type, decaying at the time scale of this mode."""
+    store, counter = default_store(dataset), CounterSpec(("user", "item"))
+    scale = counter.modes.time_scales[mode]
+
+    def score(rows: Candidates) -> Array:
+        now, tie = _now(rows), 0 if rows.tie is None else rows.tie
+        keys = store.entities.user_of(rows.user), rows.item
+        before = store.visible_before(True, rows.time, now) + tie
+        return _unless_faded(store.read(counter, keys, before, now + tie).sums[:, mode])
+
+    name = format_duration(scale) if np.isfinite(scale) else "all time"
+    return Baseline(f"own items ({name})", _in_chunks(score), False)
+
+
+def covisitation(dataset: Dataset, number: int) -> Baseline:
+    """One of the item-to-item counts that `jump` reads."""
+    store, spec = default_store(dataset), PairSpec()
+
+    def score(rows: Candidates) -> Array:
+        queries, query = rows.queries()
+        near = store.neighbourhoods(queries, store.histories(queries), spec)
+        return near.sums(spec, queries.as_of, query, rows.item)[:, number]
+
+    return Baseline("co-visitation", _in_chunks(score), False)
 
 
 def item_counts_model(dataset: Dataset) -> Baseline:
@@ -123,9 +162,18 @@ def _chunks(rows: Candidates) -> Iterator[Candidates]:
     return map(rows.take, np.split(np.arange(size), range(CHUNK, size, CHUNK)))
 
 
-def _clicks(dataset: Dataset, rows: Candidates, modes: int | list[int]) -> Array:
-    sums = (next(_readings(dataset, chunk))[1].sums[:, modes] for chunk in _chunks(rows))
-    return np.concatenate([np.where(each < FADED, 0, each) for each in sums])
+def _in_chunks(score: Callable[[Candidates], Array]) -> Callable[[Candidates], Array]:
+    return lambda rows: np.concatenate(list(map(score, _chunks(rows))))
+
+
+def _unless_faded(counts: Array) -> Array:
+    return np.where(counts < FADED, 0, counts)
+
+
+def _clicks(dataset: Dataset, rows: Candidates, mode: int) -> Array:
+    return _in_chunks(lambda some: _unless_faded(next(_readings(dataset, some))[1].sums[:, mode]))(
+        rows
+    )
 
 
 def _features(dataset: Dataset, rows: Candidates) -> Tensor:
@@ -138,11 +186,8 @@ def _features(dataset: Dataset, rows: Candidates) -> Tensor:
 
 def _item_counters(dataset: Dataset) -> tuple[FeatureStore, list[CounterSpec]]:
     """A default model's store and item counters: of the main objective first."""
-    settings = Settings.of(feedback_delay=dataset.settings.feedback_delay)
-    spec = feature_spec(
-        settings, dataset.vocabularies, dataset.label is not None, marks=dataset.mark_spec
-    )
-    return dataset.feature_store(spec), [each for each in spec.counters if each.keys == ("item",)]
+    store = default_store(dataset)
+    return store, [each for each in store.spec.counters if each.keys == ("item",)]
 
 
 def _time_scales(dataset: Dataset) -> tuple[float, ...]:

@@ -2,41 +2,51 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from deeptimestream.evaluation.metrics import deciding_metric, summarise
+from deeptimestream.evaluation.catalogue import CatalogueRanking
+from deeptimestream.evaluation.metrics import request_metrics, summarise
 from deeptimestream.evaluation.record import (
     FIGURES,
     NEW_ITEMS,
     WITH_POSITION,
     Metrics,
-    sections,
+    Staleness,
     under,
 )
-from deeptimestream.evaluation.slices import clicked_items
-from deeptimestream.evaluation.staleness import frozen_at
+from deeptimestream.evaluation.slices import clicked_items, sample_rows
+from deeptimestream.evaluation.staleness import FrozenTest, frozen_at
 from deeptimestream.features.counter import NEVER
+from deeptimestream.log.attributes import SHOWN
 from deeptimestream.nn.network import Network
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset, too_few
 from deeptimestream.sampling.splits import TEST
+from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
+from deeptimestream.storage.lazy import lazy
 
 Score = Callable[[Candidates], Array]  # [rows, objectives]
+_EVENTS_RESCORED = 8_192  # the most, with live counts and with frozen ones
 
 
 def measure(samples: Samples, scores: Array, all_clicks: int = 0) -> Metrics:
-    return summarise(samples.rows.user, samples.label, scores, all_clicks, samples.weight)
+    rows, label, weight, *_ = samples
+    metrics = summarise(rows.user, label, scores, all_clicks, weight)
+    if rows.phase == SHOWN:  # as only impressions are
+        metrics |= request_metrics(rows.requests(), label, scores, weight)
+    return metrics
 
 
 def _if_enough(samples: Samples, scores: Array, all_clicks: int = 0) -> Metrics:
     """With too few clicks to judge by, only the counts."""
     metrics = measure(samples, scores, all_clicks)
-    return metrics | dict.fromkeys(FIGURES) if too_few(samples.label) else metrics
+    return metrics | dict.fromkeys(metrics.keys() & FIGURES) if too_few(samples.label) else metrics
 
 
 @dataclass(frozen=True)
@@ -78,19 +88,45 @@ class HeldOut:
     def samples(self) -> Samples:
         return self.by_objective[0]
 
-    def evaluate(
-        self, network: Network, score: Score, is_new: Array | None = None
-    ) -> tuple[Metrics, Array]:
-        """The metrics, and each objective's scores of `samples`. `is_new` is a mask of items."""
-        samples, scores = self.samples, score(self.samples.rows)
+    @lazy
+    def rankings(self) -> list[CatalogueRanking | None]:
+        """For each objective that has sampled negatives, and enough clicks."""
+        return [
+            None
+            if self.dataset.label is not None or too_few(each.label)
+            else CatalogueRanking.of(self.dataset, each)
+            for each in self.by_objective
+        ]
+
+    def scores(self, score: Score) -> Array:
+        """Each objective's, of `samples`."""
+        scores = score(self.samples.rows)
         if not np.isfinite(scores.sum()):
             raise FloatingPointError("Some scores are NaN, so the rows cannot be ranked.")
+        return scores
+
+    def evaluate(
+        self,
+        network: Network,
+        score: Score,
+        is_new: Array | None = None,
+        quick: bool = False,
+        scores: Array | None = None,
+    ) -> tuple[Metrics, Array]:
+        """The metrics, and the `scores`, which a caller may bring. `is_new` is a mask of items.
+
+        If `quick`, clicks are ranked against a shortlist, and not against the catalogue.
+        """
+        samples, scores = self.samples, self.scores(score) if scores is None else scores
         figures = []
         for number, (each, clicks) in enumerate(
             zip(self.by_objective, self.all_clicks, strict=True)
         ):
             own = (scores if each.rows is samples.rows else score(each.rows))[:, number]
             figures.append(_if_enough(each, own, clicks))
+            if ranking := self.rankings[number]:
+                ranked = ranking.shortlist_metrics if quick else ranking.metrics
+                figures[-1] |= ranked(partial(_column, score, number))
             if network.position_bias is not None and each.position is not None:
                 shown = _as_shown(network, own, each.position, number)
                 figures[-1] |= under(WITH_POSITION, _if_enough(each, shown))
@@ -100,7 +136,9 @@ class HeldOut:
         if is_new is not None:
             rows = np.flatnonzero(is_new[clicked_items(self.dataset, samples)])
             if not too_few(samples.label[rows]):
-                metrics |= under(NEW_ITEMS, measure(samples.take(rows), scores[rows, 0]))
+                new = samples.take(rows)
+                figures_of_new = summarise(new.rows.user, new.label, scores[rows, 0], 0, new.weight)
+                metrics |= under(NEW_ITEMS, figures_of_new)
         return metrics, scores
 
     def predictions(self, scores: Array) -> pa.Table:
@@ -125,6 +163,10 @@ class HeldOut:
         return store.table(batch(slice(0)).schema, map(batch, store.blocks(len(scores))))
 
 
+def _column(score: Score, objective: int, rows: Candidates) -> Array:
+    return score(rows)[:, objective]
+
+
 @torch.inference_mode()
 def _as_shown(network: Network, scores: Array, position: Array, objective: int) -> Array:
     assert network.position_bias is not None
@@ -133,20 +175,21 @@ def _as_shown(network: Network, scores: Array, position: Array, objective: int) 
     return (torch.tensor(scores).logit() + bias.cpu()).sigmoid().numpy()
 
 
-def merit(metrics: Metrics, labelled: bool) -> float:
-    """What chooses among models, and of which more is better. Objectives count by relative change.
-
-    Positions count too. Without them, a model that takes a good place for a good item would win.
-    """
-    name, sign = deciding_metric(labelled)
-    parts = sections(metrics)
-    placed = [each for section, each in parts.items() if section.endswith(WITH_POSITION)]
-    values = [each[name] for each in placed or parts.values()]
-    if values[0] is None:
-        return -np.inf
-    return sign * float(np.log([max(value, 1e-12) for value in values if value is not None]).mean())
-
-
 def unseen_items(dataset: Dataset) -> Array:
     """A mask of the items that have no embedding of their own."""
     return dataset.entities.bags["item_id"].take(np.arange(len(dataset.log.item_ids))).rows == 0
+
+
+def staleness(network: Network, dataset: Dataset, since: int) -> Staleness:
+    """Of a network that has learned no event from `since` on."""
+    events = dataset.of_objective(np.flatnonzero((dataset.time >= since) & dataset.is_sample))
+    chosen = events[sample_rows(len(events), _EVENTS_RESCORED)]
+    if network.spec.slate:
+        chosen = events[np.isin(dataset.moments(events), dataset.moments(chosen))]
+    live, frozen = (
+        measure(samples, score_rows(network, dataset.feature_store(network.spec), samples.rows))
+        for samples in FrozenTest.of(dataset, chosen, since)
+    )
+    return Staleness(
+        since=since, live=live, frozen=frozen, events=len(chosen), of_events=len(events)
+    )

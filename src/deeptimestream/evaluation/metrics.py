@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from deeptimestream.storage.arrays import changes, offsets_of
 from deeptimestream.storage.columns import in_memory
 from deeptimestream.storage.disk import on_disk
 
@@ -14,6 +15,7 @@ Counts = NDArray[np.int64]
 Weights = NDArray[Any] | None  # how many rows each stands for
 
 EPSILON = float(np.finfo(np.float32).eps)  # a float32 sigmoid rounds to exactly 0 or 1
+TOP = 10  # places, in NDCG and recall
 
 
 class CalibrationCurve(NamedTuple):
@@ -107,13 +109,51 @@ def summarise(
     }
 
 
-def deciding_metric(labelled: bool) -> tuple[str, int]:
-    """The validation metric that chooses among models, and the sign that makes more of it better.
+def rank_metrics(above: Counts, tied: Counts, weight: Weights = None) -> dict[str, float | None]:
+    """Of clicks that `above` items outscore and `tied` others equal, ties falling at random."""
+    place = 1 + np.arange((above + tied).max(initial=0) + 1)
+    gains = {"ndcg_at_10": _discount(place), "recall_at_10": place <= TOP, "mrr": 1 / place}
+    return {name: _mean(_over_ties(gain, above, tied + 1), weight) for name, gain in gains.items()}
 
-    On impressions, GAUC compares rows from different times, and so punishes a model for following
-    a user's click rate. With sampled negatives, only the order means anything.
+
+def request_metrics(
+    request: Counts, label: ArrayLike, score: ArrayLike, weight: Weights = None
+) -> dict[str, float | None]:
+    """AUC, NDCG@10 and MRR within each request that has both classes, ties falling at random.
+
+    AUC is weighted by the requests' rows. MRR is that of a request's clicks, on average. The last
+    two go by places, which a down-sampled log does not have, and are None with weights.
     """
-    return ("log_loss", -1) if labelled else ("auc", 1)
+    aucs, rows = _auc_by_user(request, label, score, weight)
+    metrics = {"request_auc": _weighted(aucs, rows), "request_ndcg": None, "request_mrr": None}
+    if weight is None and len(rows):
+        clicked, score = _checked(label, score)
+        order = np.lexsort([-score, request])
+        request, clicked, score = request[order], clicked[order], score[order]
+        number, tie = (np.cumsum(changes(*keys)) - 1 for keys in ([request], [request, score]))
+        sizes, ties, clicks = np.bincount(number), np.bincount(tie), np.bincount(number, clicked)
+        above = offsets_of(ties)[tie] - offsets_of(sizes)[number]
+        place, both = 1 + np.arange(sizes.max()), (clicks > 0) & (clicks < sizes)
+        best = np.append(0, np.cumsum(_discount(place)))[clicks.astype(np.int64)]
+        for name, gain, most in ("ndcg", _discount(place), best), ("mrr", 1 / place, clicks):
+            gains = np.bincount(number, clicked * _over_ties(gain, above, ties[tie]))
+            metrics[f"request_{name}"] = float(np.mean(gains[both] / most[both]))
+    return metrics | {"requests": len(rows)}
+
+
+def _discount(place: Counts) -> Floats:
+    return (place <= TOP) / np.log2(1 + place)
+
+
+def _over_ties(by_place: NDArray[Any], above: Counts, size: Counts) -> Floats:
+    """The mean over the `size` places that follow the first `above`."""
+    running = np.append(0, np.cumsum(by_place))
+    return (running[above + size] - running[above]) / size
+
+
+def _mean(values: Floats, weight: Weights) -> float | None:
+    total = len(values) if weight is None else _sum(weight, None)
+    return _sum(values, weight) / total if total else None
 
 
 def paired_bootstrap(

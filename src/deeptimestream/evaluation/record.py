@@ -7,9 +7,13 @@ from pydantic import BaseModel, ConfigDict
 
 Metrics = dict[str, Any]
 NEW_ITEMS, WITH_POSITION = "new_items", "with_position"  # sections of the metrics
+SHORTLIST_NDCG = "shortlist_ndcg"  # what each epoch measures in place of NDCG@10
 CURVES = "curves.csv"
-VALID_FIGURES = ("gauc", "auc", "log_loss")
-FIGURES = (*VALID_FIGURES, "calibration")  # the other metrics are counts
+VALID_FIGURES = ("gauc", "auc", "log_loss", SHORTLIST_NDCG, "request_auc")
+CATALOGUE_FIGURES = ("ndcg_at_10", "recall_at_10", "mrr")
+REQUEST_FIGURES = ("request_auc", "request_ndcg", "request_mrr")
+# The other metrics are counts.
+FIGURES = (*VALID_FIGURES[:4], "calibration", *CATALOGUE_FIGURES, *REQUEST_FIGURES)
 
 
 class Epoch(BaseModel):
@@ -32,6 +36,16 @@ def curves_csv(rows: Iterable[dict[str, float | None]], header: bool = True) -> 
     return "".join(",".join(line) + "\n" for line in [names] * header + cells)
 
 
+class Staleness(BaseModel):
+    """Figures on a sample of the test period, with live counts and with frozen ones."""
+
+    since: int
+    live: Metrics
+    frozen: Metrics
+    events: int
+    of_events: int
+
+
 class TrainingRecord(BaseModel):
     """Times are microseconds."""
 
@@ -43,6 +57,7 @@ class TrainingRecord(BaseModel):
     best_epoch: int
     curve: list[Epoch]
     metrics: dict[str, Metrics]
+    staleness: Staleness | None = None  # kept by a refit, after which it cannot be measured
 
 
 def under(section: str, metrics: Metrics) -> Metrics:

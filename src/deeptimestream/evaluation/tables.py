@@ -1,12 +1,33 @@
 """Figures as text, for the terminal and for the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from deeptimestream.evaluation.record import NEW_ITEMS, WITH_POSITION, Metrics, sections
+from deeptimestream.evaluation.record import (
+    CATALOGUE_FIGURES,
+    NEW_ITEMS,
+    REQUEST_FIGURES,
+    SHORTLIST_NDCG,
+    WITH_POSITION,
+    Metrics,
+    sections,
+)
 from deeptimestream.settings import NO_STREAM
 
-METRIC_NAMES = {"gauc": "GAUC", "auc": "AUC", "log_loss": "log loss"}
+METRIC_NAMES = {
+    "gauc": "GAUC",
+    "auc": "AUC",
+    "log_loss": "log loss",
+    "calibration": "predicted / actual clicks",
+    "ndcg_at_10": "NDCG@10",
+    "recall_at_10": "Recall@10",
+    "mrr": "MRR",
+    SHORTLIST_NDCG: "shortlist NDCG@10",
+    "request_auc": "request AUC",
+    "request_ndcg": "request NDCG@10",
+    "request_mrr": "request MRR",
+}
+ROW_FIGURES = ("gauc", "auc", "log_loss")
 COUNT_NAMES = {"rows": "rows", "clicks": "clicks", "gauc_users": "users in GAUC"}
 _WORDS = {NEW_ITEMS: "new items", WITH_POSITION: "with position"}
 NOT_CLICK_RATES = "Negatives were sampled, so scores rank items but are not click rates."
@@ -30,8 +51,8 @@ def number(value: float | None, spec: str = ".4f", unit: str = "") -> str:
     return "n/a" if value is None else f"{value:{spec}}{unit}"
 
 
-def metric_cells(metrics: Metrics) -> list[str]:
-    return [number(metrics.get(key)) for key in METRIC_NAMES]
+def metric_cells(metrics: Metrics, names: Iterable[str] = ROW_FIGURES) -> list[str]:
+    return [number(metrics.get(name)) for name in names]
 
 
 def count_cells(metrics: Metrics) -> list[str]:
@@ -52,18 +73,33 @@ def metrics_table(
     parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None
 ) -> TextTable:
     """A row for each part. Calibration means something on impressions only."""
-    header = ["", *METRIC_NAMES.values(), *["predicted / actual clicks"] * labelled]
-    header += COUNT_NAMES.values()
-    named = {
-        ", ".join(filter(None, [part, *(_WORDS.get(s, s) for s in section.split("/"))])): of
+    names = [*ROW_FIGURES, *["calibration"] * labelled]
+    header = ["", *(METRIC_NAMES[name] for name in names), *COUNT_NAMES.values()]
+    rows = [[part, *metric_cells(of, names), *count_cells(of)] for part, of in _named(parts)]
+    return TextTable(header, rows, marked)
+
+
+def ranking_table(
+    parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None
+) -> TextTable | None:
+    """The figures of whole lists: requests or the catalogue. None if no part has any."""
+    names = REQUEST_FIGURES if labelled else CATALOGUE_FIGURES
+    count, counted = ("requests", "requests") if labelled else ("ranked_clicks", "clicks ranked")
+    rows = [
+        [part, *metric_cells(of, names), number(of[count], ",")]
+        for part, of in _named(parts)
+        if of.get(count)
+    ]
+    header = ["", *(METRIC_NAMES[name] for name in names), counted]
+    return TextTable(header, rows, marked) if rows else None
+
+
+def _named(parts: Mapping[str, Metrics]) -> list[tuple[str, Metrics]]:
+    return [
+        (", ".join(filter(None, [part, *(_WORDS.get(s, s) for s in section.split("/"))])), of)
         for part, metrics in parts.items()
         for section, of in sections(metrics).items()
-    }
-    rows = [
-        [name, *metric_cells(of), *[number(of["calibration"])] * labelled, *count_cells(of)]
-        for name, of in named.items()
     ]
-    return TextTable(header, rows, marked)
 
 
 def model_name(base: str, dynamics: str) -> str:

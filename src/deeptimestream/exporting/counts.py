@@ -41,18 +41,21 @@ def snapshot(model: Model) -> dict[str, Array]:
     """The watermark, and items' states at the end of the log. The last row is for new items."""
     if not model.spec.counters:
         return {}
-    saved, items = {"pulse": _watermark(model)}, np.arange(len(model.log.item_ids) + 1)
+    saved, items = {"pulse": watermark_of(model)}, np.arange(len(model.log.item_ids) + 1)
     if counters := item_counters(model):
         saved["item_counts"] = np.stack([_states(model, c, [items]) for c in counters], axis=1)
     return saved
 
 
-def _watermark(model: Model) -> Array:
+def watermark_of(model: Model) -> Array:
     return model.feature_store.watermark(np.array([model.newest_event + 1]))
 
 
 def _states(model: Model, counter: CounterSpec, keys: Sequence[Array]) -> Array:
-    now, end = _watermark(model).repeat(len(keys[0])), np.full(len(keys[0]), model.newest_event + 1)
+    now, end = (
+        watermark_of(model).repeat(len(keys[0])),
+        np.full(len(keys[0]), model.newest_event + 1),
+    )
     reading = model.feature_store.read(counter, keys, end, now)
     seen = reading.first != NEVER
     ages = [(now - np.where(seen, t, now)).clip(0) / MINUTE for t in (reading.last, reading.first)]

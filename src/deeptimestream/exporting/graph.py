@@ -8,9 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deeptimestream.exporting.counts import CounterFeatures, clock_features, item_counters
+from deeptimestream.exporting.counts import (
+    CounterFeatures,
+    clock_features,
+    item_counters,
+    watermark_of,
+)
 from deeptimestream.exporting.inputs import describe_outputs
 from deeptimestream.exporting.items import ItemCodes
+from deeptimestream.exporting.pairs import PairFeatures
 from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES
 from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.store import USER_GRACE
@@ -35,6 +41,9 @@ class Graph(nn.Module):
         self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
         self.spec, self.passed_in, store = model.spec, item_counters(model), model.feature_store
         self.counters = nn.ModuleList(CounterFeatures(model, each) for each in self.spec.counters)
+        self.pairs = self.spec.pairs and PairFeatures(
+            model, self.spec.pairs, watermark_of(model)[0]
+        )
         self.starts = {name: torch.tensor(v.starts) for name, v in model.vocabularies.items()}
         self.outputs = describe_outputs(model)
 
@@ -66,7 +75,8 @@ class Graph(nn.Module):
         dense = None if self.dense is None else _by_item(self.dense, items)
         bags = {n: self._bags(n, request) for n in self.starts if n not in ITEM_TABLES}
         embedded = Embedded(_by_item(self.vectors, items), dense)
-        batch = Batch(bags, history, timing, marks=request.get("history_marks"))
+        slate = history.query if self.spec.slate else None  # a request is one query
+        batch = Batch(bags, history, timing, None, request.get("history_marks"), slate)
         scores = self.network(batch, embedded).logits.sigmoid()
         if len(self.outputs) == 1:
             return (scores,)
@@ -145,6 +155,12 @@ class Graph(nn.Module):
             features[spec] = counter(states, time)
         by_query = [features[spec] for spec in self.spec.query_counters]
         by_candidate = [features[spec] for spec in self.spec.candidate_counters]
+        if self.pairs:
+            own = (
+                self._key_codes("item", each, of_candidates)
+                for each in (request["history_item"], item)
+            )
+            by_candidate.append(self.pairs(*own))
         return timing._replace(
             now=now,
             query_counts=torch.cat([*by_query, clock_features(time, watermark)], dim=1),

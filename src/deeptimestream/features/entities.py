@@ -1,6 +1,6 @@
 """The users and items that a model knows, and the embedding rows that stand for each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -134,23 +134,20 @@ class Entities:
         return f"{key} {digest(vocabulary.fields[vocabulary.place_of(name)].values)}"
 
     def item_ranks(self, item: Array) -> Array:
-        """Numbers that sort as the items' ids do."""
-        if item.max(initial=0) < self.items.logged:
-            return item
-        distinct, index = np.unique(item, return_inverse=True)
-        rank = pc.rank(pa.array(self.item_names(distinct), pa.string()), tiebreaker="dense")
-        return rank.to_numpy().astype(np.int64)[index]
+        return _ranks(item, self.items, self.item_names)
 
     def item_names(self, item: Array) -> list[str]:
         return self.items.names(item)
 
     def timeline_order(self, user: Array, item: Array, time: Array, types: Array | None) -> Array:
         """By user and time. Ties go by id and type, so that the order of arrival is forgotten."""
-        order = stable_order(user, time)
-        if changes(user[order], time[order]).all():
-            return order
-        last = [] if types is None else [types.astype(np.int8)]
-        return stable_order(user, time, self.item_ranks(item), *last)
+        return _order(user, time, lambda tied: self.item_ranks(item[tied]), types)
+
+    def visit_order(self, user: Array, item: Array, time: Array, types: Array | None) -> Array:
+        """Likewise by item and time."""
+        return _order(
+            item, time, lambda tied: _ranks(user[tied], self.users, self.users.names), types
+        )
 
     def register_users(self, ids: Names) -> Array:
         """The codes of `ids`. Of those that are new, nothing is known yet."""
@@ -173,6 +170,26 @@ class Entities:
         if (new := codes >= known).any():
             self.attributes["item_id"].put(codes[new], _named(ids.filter(new)))
         return codes
+
+
+def _ranks(codes: Array, ids: Ids, names: Callable[[Array], list[str]]) -> Array:
+    """Numbers that sort as the ids do."""
+    if codes.max(initial=0) < ids.logged:
+        return codes
+    distinct, index = np.unique(codes, return_inverse=True)
+    rank = pc.rank(pa.array(names(distinct), pa.string()), tiebreaker="dense")
+    return rank.to_numpy().astype(np.int64)[index]
+
+
+def _order(key: Array, time: Array, ranks: Callable[[Array], Array], types: Array | None) -> Array:
+    """Only rows that tie are ranked, since ranking new ids means comparing their texts."""
+    order = stable_order(key, time)
+    is_first = changes(key[order], time[order])
+    if len(places := np.flatnonzero(~(is_first & np.append(is_first[1:], True)))):
+        tied = order[places]
+        last = [] if types is None else [types[tied].astype(np.int8)]
+        order[places] = tied[stable_order(np.cumsum(is_first[places]), ranks(tied), *last)]
+    return order
 
 
 def _named(ids: pa.Array) -> pa.Table:

@@ -9,16 +9,21 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from deeptimestream.errors import InputError
 from deeptimestream.features.count_features import CLOCK_FEATURES, check_modes, feature_count
 from deeptimestream.features.entities import OWNER_TABLES, Vocabularies, grouping_column
 from deeptimestream.features.marks import EventType, Factor, MarkSpec
+from deeptimestream.features.pairs import PairSpec
 from deeptimestream.log.schema import Kind
 from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 from deeptimestream.storage.lazy import lazy
+from deeptimestream.units import HOUR
 
+# For outcomes and crosses, whose events are too few to tell more time scales apart.
+FEW_MODES = Modes((HOUR, 36 * HOUR, np.inf), periods=())
 COUNTED_TYPES = 6  # with counters of their own, or the targets if there are more
 
 
@@ -90,12 +95,15 @@ class FeatureSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")
 
     fields: dict[str, tuple[FieldSpec, ...]]  # by embedding table
+    item_ids: bool = True  # or else every item has the unknown id's embedding
     separate_fields: bool  # an embedding for each field, or else their sum for each table
     counters: tuple[CounterSpec, ...]
+    pairs: PairSpec | None = None  # item-to-item streams, whose features follow the counters'
     history_modes: Modes = DEFAULT_MODES  # the time scales of the embedded history
     max_history: int
     history: Literal["clicks", "shown"] = "clicks"  # with shown, the impressions are in it too
     marks: MarkSpec = MarkSpec()
+    slate: bool = False  # a candidate's score may depend on the others in its request
     separate_histories: bool  # no two queries share an embedded event
     feedback_delay: int  # microseconds until a click is known
 
@@ -138,7 +146,11 @@ class FeatureSpec(BaseModel):
             sum(counter.width for counter in group)
             for group in (self.query_counters, self.candidate_counters)
         )
-        return query + CLOCK_FEATURES * bool(self.counters), candidate
+        return query + CLOCK_FEATURES * bool(self.counters), candidate + self.pair_width
+
+    @property
+    def pair_width(self) -> int:
+        return self.pairs.width if self.pairs else 0
 
     def candidate_columns(self) -> Iterator[tuple[CounterSpec, slice]]:
         left = 0
@@ -164,23 +176,27 @@ def counters_for(
     labelled: bool,
     marks: MarkSpec,
     templates: Iterable[CounterSpec] | None = None,
+    crosses: Iterable[tuple[str, ...]] = (),
 ) -> tuple[CounterSpec, ...]:
-    """`COUNTERS`, or other `templates`, for the events and the keys that a log has."""
-    meanings = _key_meanings(vocabularies)
-    return tuple(
-        replace(
-            template,
-            keys=keys,
-            events=events,
-            type=type_,
-            factors=(*factors, *marks.weight(events)),
-            ages=not marks.is_sampled(events),
-        )
-        for (events, type_, factors), template in product(
-            _counted(labelled, marks), COUNTERS if templates is None else templates
-        )
-        for keys in product(*(meanings.get(key, ()) for key in template.keys))
-    )
+    """`COUNTERS`, or other `templates`, for the events and the keys that a log has.
+
+    The keys in `crosses` are counted too, for the impressions and the objectives.
+    """
+    meanings, crosses = key_meanings(vocabularies), list(crosses)
+    counters = []
+    for events, type_, factors in _counted(labelled, marks):
+        is_outcome = any(factor.is_outcome for factor in factors)
+        own = [
+            replace(template, keys=keys, modes=FEW_MODES if is_outcome else template.modes)
+            for template in (COUNTERS if templates is None else templates)
+            for keys in product(*(meanings.get(key, ()) for key in template.keys))
+        ]
+        if not is_outcome and type_ in (None, *marks.types[: marks.objectives]):
+            usual = {counter.keys for counter in own}
+            own += [CounterSpec(keys, modes=FEW_MODES) for keys in crosses if keys not in usual]
+        factors, ages = (*factors, *marks.weight(events)), not marks.is_sampled(events)
+        counters += [replace(c, events=events, type=type_, factors=factors, ages=ages) for c in own]
+    return tuple(counters)
 
 
 def _counted(
@@ -198,7 +214,8 @@ def _counted(
         yield from ((events, None, (outcome,)) for outcome in outcomes)
 
 
-def _key_meanings(vocabularies: Vocabularies) -> Mapping[str, list[str]]:
+def key_meanings(vocabularies: Vocabularies) -> Mapping[str, list[str]]:
+    """The keys that a log has, and what `context` stands for."""
     keys = ["user", "item", *["category"] * (grouping_column(vocabularies) is not None)]
     for owner, table in OWNER_TABLES.items():
         if table in vocabularies:

@@ -14,8 +14,10 @@ from deeptimestream.features.count_features import (
 )
 from deeptimestream.features.counter import NEVER, Reading
 from deeptimestream.features.entities import Entities
+from deeptimestream.features.pairs import Neighbourhoods, PairSpec
 from deeptimestream.features.spec import CounterSpec, FeatureSpec
 from deeptimestream.features.timelines import EventColumns, Segment, Timelines
+from deeptimestream.features.visits import neighbourhoods
 from deeptimestream.log.attributes import BEFORE, ticks
 from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array, ranges
@@ -26,6 +28,8 @@ from deeptimestream.units import DAY
 # either. A user's counts decay for a day more. The model is told how long the silence has lasted.
 WATERMARK_EVENTS = 64
 USER_GRACE = DAY
+
+History = tuple[Timelines, Array, Array]  # and the slice of them that each query sees
 
 
 class Queries(NamedTuple):
@@ -47,6 +51,7 @@ class Counts(NamedTuple):
     query: Array  # [queries, features]
     candidate: Array  # [candidates, features]
     now: Array  # [queries], the time to which the user's state has decayed
+    pair_sums: Array | None = None  # [candidates, features], before their logs are taken
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,11 @@ class FeatureStore:
         """Up to when a row at `time` sees events. Clicks and outcomes are delayed."""
         return np.minimum(as_of, time - self.spec.feedback_delay) if is_delayed else as_of
 
-    def histories(self, queries: Queries) -> tuple[Timelines, Array, Array]:
-        """Timelines, and the slice of them that is each query's history."""
+    def histories(self, queries: Queries) -> History:
         before = self.visible_before(True, queries.time, queries.as_of) + queries.tie
         user = self.entities.user_of(queries.user)
 
-        def last_clicks(clicks: Timelines) -> tuple[Timelines, Array, Array]:
+        def last_clicks(clicks: Timelines) -> History:
             low, high = clicks.windows(user, before)
             return clicks, np.maximum(low, high - self.spec.max_history), high
 
@@ -76,7 +80,7 @@ class FeatureStore:
         filled = [(clicks, low, high) for clicks, low, high in found if (high > low).any()]
         return last_clicks(self._merge(filled)) if len(filled) > 1 else (filled or found)[0]
 
-    def _merge(self, slices: list[tuple[Timelines, Array, Array]]) -> Timelines:
+    def _merge(self, slices: list[History]) -> Timelines:
         parts = [c.columns.take(np.unique(ranges(low, high - low))) for c, low, high in slices]
         user, item, time, _, marks = events = EventColumns.joined(parts)
         types = marks[:, 0] if marks is not None and "type" in self.spec.history_marks else None
@@ -111,8 +115,17 @@ class FeatureStore:
             segment.of_type(counter.events).counter(counter).read(keys, before, now, reading, floor)
         return reading
 
+    def neighbourhoods(self, queries: Queries, history: History, spec: PairSpec) -> Neighbourhoods:
+        """Of the last items of each query's `history`."""
+        timelines, low, high = history
+        counts = np.minimum(high - low, spec.sources)
+        sources = self.entities.item_of(timelines.item[-ranges(1 - high, counts)])
+        before = self.visible_before(True, queries.time, queries.as_of)
+        clicks = [segment.clicks for segment in self.shared]
+        return neighbourhoods(clicks, self.entities, spec, sources, counts, before)
+
     def counts(
-        self, queries: Queries, query: Array, item: Array, context: Array | None, last_click: Array
+        self, queries: Queries, history: History, query: Array, item: Array, context: Array | None
     ) -> Counts:
         """Count features. Candidate `i` is `item[i]`, with `context[i]`, in `queries[query[i]]`."""
         spec, (user, time, as_of, tie, _) = self.spec, queries
@@ -120,6 +133,9 @@ class FeatureStore:
         watermark = self.watermark(
             seen_until[self.shared[0].impressions is None or spec.feed == "clicks"]
         )
+        timelines, low, high = history
+        last_click = np.full(len(time), -NEVER)
+        last_click[high > low] = timelines.time[high[high > low] - 1]
         user_now = np.minimum(time + tie, np.maximum(watermark, last_click) + USER_GRACE)
 
         def features(counters: list[CounterSpec], width: int, rows: Array | slice) -> Array:
@@ -142,4 +158,9 @@ class FeatureStore:
         query_width, candidate_width = spec.count_widths
         by_query = features(spec.query_counters, query_width, slice(None))
         by_query[:, -CLOCK_FEATURES:] = clock_features(time, watermark)
-        return Counts(by_query, features(spec.candidate_counters, candidate_width, query), user_now)
+        by_candidate, sums = features(spec.candidate_counters, candidate_width, query), None
+        if pairs := spec.pairs:
+            near = self.neighbourhoods(queries, history, pairs)
+            sums = near.sums(pairs, watermark, query, self.entities.item_of(item))
+            by_candidate[:, -pairs.width :] = pairs.scaled(sums)
+        return Counts(by_query, by_candidate, user_now, sums)

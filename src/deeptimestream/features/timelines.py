@@ -30,6 +30,9 @@ class EventColumns(NamedTuple):
     def take(self, index: Array | slice) -> "EventColumns":
         return EventColumns._make(None if column is None else column[index] for column in self)
 
+    def types(self, entities: Entities) -> Array | None:
+        return self.marks[:, 0] if self.marks is not None and entities.schema.types else None
+
     def stored(self, index: Array, store: ColumnStore) -> "EventColumns":
         """`take` for columns that may be as long as a log."""
         return EventColumns._make(None if c is None else store.take(c, index) for c in self)
@@ -48,6 +51,19 @@ class EventColumns(NamedTuple):
     def joined(cls, parts: Sequence["EventColumns"]) -> "EventColumns":
         columns = zip(*parts, strict=True)
         return cls._make(None if each[0] is None else np.concatenate(each) for each in columns)
+
+
+class Visits:
+    """Events by item and time, as positions in their timelines. Anonymous ones are left out."""
+
+    def __init__(self, groups: Groups, time: Array, position: Array) -> None:
+        self.groups, self.time, self.position = groups, frozen(time, np.int64), position
+
+    def newest(self, item: Array, before: Array, most: int) -> tuple[Array, Array]:
+        """The slice of each item's last visits strictly before `before`."""
+        low, high = self.groups.find(item)
+        high = bisect_each(self.time, frozen(before, np.int64), low, high)
+        return np.maximum(low, high - most), high
 
 
 class Timelines:
@@ -97,6 +113,26 @@ class Timelines:
             return [times]
 
         return self.store.indexed("in order", sort)[0]
+
+    @lazy
+    def visits(self) -> Visits:
+        entities, store = self.entities, self.store
+
+        def sort() -> list[Array]:
+            item = store.map(
+                lambda user, item: np.where(entities.user_of(user) < 0, -1, item),
+                self.user,
+                self.item,
+            )
+            if self.user.max(initial=0) < entities.users.logged:  # their codes sort as their ids do
+                order = store.order(item, self.time)
+            else:
+                order = entities.visit_order(self.user, item, self.time, None)
+            groups = Groups.of(store.take(item, order))
+            return [groups.keys, groups.offsets, store.take(self.time, order), order]
+
+        keys, offsets, time, position = store.indexed("visits", sort)
+        return Visits(Groups(keys, offsets), time, position)
 
     def counter(self, spec: CounterSpec) -> Counter:
         if (counter := self.counters.get(spec)) is None:

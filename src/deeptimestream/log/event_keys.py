@@ -1,6 +1,7 @@
 """What a log keeps of each `event_id`, so that later rows can still be joined to their events.
 
 A key is a 64-bit hash of the id, the user and the item. It is stored, so it must never change.
+A request's key is the hash of its id and its user.
 """
 
 import numpy as np
@@ -14,10 +15,10 @@ _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _END_OF_TEXT = np.uint64(0xFF)  # a byte that UTF-8 never has
 
 
-def event_keys(event_id: pa.Array, user: pa.Array, item: pa.Array) -> Array:
-    """FNV-1a of each row's three texts."""
+def event_keys(event_id: pa.Array, *others: pa.Array) -> Array:
+    """FNV-1a of each row's texts."""
     keys = np.full(len(event_id), _FNV_BASIS)
-    for column in event_id, user, item:
+    for column in event_id, *others:
         texts = column.cast(pa.large_string()).fill_null("")
         _, offsets, data = texts.buffers()
         ends = np.frombuffer(offsets, np.int64)[texts.offset :]

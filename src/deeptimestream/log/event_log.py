@@ -39,6 +39,7 @@ class EventLog:
     item_attributes: pa.Table  # a row for each of `item_ids`
     schema: Schema
     event_key: NDArray[np.int64] | None = None  # see `event_keys`; None if no event has an id
+    request_key: NDArray[np.int64] | None = None  # likewise, of the request that showed it
     marks: NDArray[np.float32] | None = None  # [events, marks]
     changes: Changes = field(default_factory=dict)
     with_repeats: "EventLog | None" = field(default=None, repr=False)  # as read, if it had any

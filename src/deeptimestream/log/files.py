@@ -25,6 +25,7 @@ _COLUMNS = {
     "time": np.int64,
     "label": np.int8,
     "event_key": np.int64,
+    "request_key": np.int64,
 }
 _INDEX = "index"
 _ID = ""  # no attribute can have this name
@@ -59,7 +60,8 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
     """The event columns are memory-mapped. Raises `ValueError` if the files disagree."""
     schema = Schema.model_validate_json((folder / "schema.json").read_bytes())
     users, items = (pq.ParquetFile(folder / f"{n}.parquet").read() for n in ("users", "items"))
-    has = {"label": schema.has_label_column, "event_key": (folder / "event_key.npy").exists()}
+    has = {"label": schema.has_label_column, "request_key": "request" in schema.columns}
+    has["event_key"] = (folder / "event_key.npy").exists()
     names = [name for name in _COLUMNS if has.get(name, True)]
     columns = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
     # Kernels index by these columns with no bounds checks.
@@ -82,6 +84,7 @@ def load_log(folder: Path, checksums: dict[str, int]) -> EventLog:
         item_attributes=items.drop_columns(_ID),
         schema=schema,
         event_key=columns.get("event_key"),
+        request_key=columns.get("request_key"),
         marks=_load_marks(folder, schema, len(columns["time"])),
         changes=_load_changes(folder, schema, {"user": users, "item": items}),
     )

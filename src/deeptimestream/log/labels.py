@@ -69,25 +69,38 @@ class Labels:
             return np.zeros(len(time), dtype=bool)
         return time > (self._end if at is None else at) - window
 
-    @lazy
-    def cuts(self) -> tuple[int, int]:
-        """When validation and test begin under a split by time.
+    def cuts(self, valid: int | None = None, test: int | None = None) -> tuple[int, int]:
+        """When validation and test begin under a split by time. Either may be given.
 
         With an attribution window, the impressions that are still open when the test begins are in
         neither part: their labels would tell the model of the test period.
         """
+        store, (before_valid, before_test) = self._store, SPLIT_SHARES
+        if valid is None and test is None:
+            default = self._default_cuts
+            if not self._log.schema.attribution_window:
+                return default
+            test = default[1]
+        if test is None:
+            later = store.take(times := self._closed(), store.where(lambda t: t >= valid, times))
+            share = (before_test - before_valid) / (1 - before_valid)
+            test = time_cuts(later, store, (share, 0))[0] if len(later) else valid
+        assert test is not None
+        if valid is None:
+            times = self._closed(test - 1)
+            earlier = store.take(times, store.where(lambda time: time < test, times))
+            share = before_valid / before_test
+            valid = time_cuts(earlier, store, (share, 0))[0] if len(earlier) else test
+        return valid, test
+
+    @lazy
+    def _default_cuts(self) -> tuple[int, int]:
+        return time_cuts(self._closed(), self._store)
+
+    def _closed(self, at: int | None = None) -> Array:
+        """The times of the impressions whose labels are known by `at`, or else of all events."""
         time, store = self._log.time, self._store
         if self._impression is None:
-            return time_cuts(time, store)
-
-        def closed(at: int | None) -> Array:
-            def is_closed(shown: Array, time: Array) -> Array:
-                return shown & ~self.is_open(time, at)
-
-            rows = store.where(is_closed, self.is_impression, time)
-            return store.take(time, rows) if len(rows) else time[:1]
-
-        valid, test = time_cuts(closed(None), store)
-        if self._log.schema.attribution_window:
-            valid = time_cuts(closed(test - 1), store, (SPLIT_SHARES[0] / SPLIT_SHARES[1], 0))[0]
-        return valid, test
+            return time
+        rows = store.where(lambda shown, t: shown & ~self.is_open(t, at), self.is_impression, time)
+        return store.take(time, rows) if len(rows) else time[:1]

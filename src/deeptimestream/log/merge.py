@@ -172,14 +172,18 @@ class _Stack:
         user, item, time, *label = store.join(
             [column[mask] for column in block] for block, mask in zip(blocks, masks, strict=True)
         )
-        event_key = None
-        if any(log.event_key is not None for log in self._logs):
-            keys = (
-                np.zeros_like(log.time[block]) if log.event_key is None else log.event_key[block]
-                for log in self._logs
+
+        def keys(name: str) -> Array | None:
+            columns = [getattr(log, name) for log in self._logs]
+            if all(column is None for column in columns):
+                return None
+            parts = (
+                np.zeros_like(log.time[block]) if column is None else column[block]
+                for log, column in zip(self._logs, columns, strict=True)
                 for block in store.blocks(len(log))
             )
-            (event_key,) = store.join([key[mask]] for key, mask in zip(keys, masks, strict=True))
+            return store.join([key[mask]] for key, mask in zip(parts, masks, strict=True))[0]
+
         marks = None
         if first.marks is not None:
             parts = (
@@ -209,7 +213,8 @@ class _Stack:
             user_attributes=self._users.attributes,
             item_attributes=self._items.attributes,
             schema=first.schema,
-            event_key=event_key,
+            event_key=keys("event_key"),
+            request_key=keys("request_key") if "request" in first.schema.columns else None,
             marks=marks,
             changes=self._users.changes | self._items.changes,
         )

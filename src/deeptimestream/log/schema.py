@@ -100,7 +100,8 @@ class Schema(BaseModel):
 
     def for_candidates(self) -> "Schema":
         """For rows to score, of which only what is known beforehand is read."""
-        columns = {r: name for r, name in self.columns.items() if r in ("user", "item", "time")}
+        roles = "user", "item", "time", "request"
+        columns = {role: name for role, name in self.columns.items() if role in roles}
         unread = {"types": (), "targets": (), "outcomes": (), "click_if": None, "keep_if": None}
         return self.model_copy(
             update=unread | {"columns": columns, "labelled": False, "no_label": True}

@@ -211,6 +211,7 @@ class Model:
         """The best items among those with an event before `at`: by default, all that are known."""
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
+        self.check_ranks_catalogue()
         user, objective = as_user(user, "user"), self.objective(target)
         entities = self.feature_store.entities
         code = entities.users.code_of(user)
@@ -221,6 +222,13 @@ class Model:
         )[:, objective]
         best = best_first(scores, top)
         return list(map(Ranked, entities.items.names(items[best]), scores[best].tolist()))
+
+    def check_ranks_catalogue(self) -> None:
+        if self.spec.slate:
+            raise InputError(
+                "This model was trained with --slate, to re-rank a list like those that were "
+                "shown, and a catalogue is no such list. Score a request's candidates with it."
+            )
 
     def _newest_for(self, user: int) -> int:
         """A user's own appended events count even after a long lull, unless strays among those."""
@@ -258,7 +266,7 @@ class Model:
             raise InputError(
                 "None of these events can be scored honestly: the model was trained or selected on "
                 f"them, or they have no history. Its log ends at {format_time(self.newest_event)}; "
-                "evaluate on newer events."
+                "evaluate on newer events, or train with --no-refit to keep the test part out."
             )
         since = int(dataset.time.min(where=unseen, initial=NEVER)) if frozen else NEVER
         if since <= self.learned_until:

@@ -53,6 +53,7 @@ class Batch(NamedTuple):
     timing: Timing
     clicked: Tensor | None = None  # [clicks], of the candidates; it turns the auxiliary losses on
     marks: Tensor | None = None  # [events, marks], as `FeatureSpec.history_marks` names them
+    slate: Tensor | None = None  # [candidates], the first candidate of each one's request
 
     def to(self, device: torch.device) -> "Batch":
         return self if self.timing.time.device == device else _moved(self, device)

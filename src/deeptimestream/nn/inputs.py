@@ -18,6 +18,7 @@ class Sizes(NamedTuple):
     side: int  # the profile's and the context's
     dense: int = 0  # numeric fields, as plain numbers
     objectives: int = 1
+    history: int = 100  # the most events in a window
 
     @property
     def head(self) -> tuple[int, ...]:
@@ -40,11 +41,17 @@ class Embedded(NamedTuple):
 
 
 class AuxiliaryTargets(NamedTuple):
-    """What auxiliary losses learn from. It is given in training only."""
+    """What auxiliary losses learn from. It is given in training only.
+
+    Its embeddings are the tables' own. Were a stream's shift on the positives, and not on the
+    sampled negatives, it would give them away.
+    """
 
     clicked: Tensor  # [clicks], the candidates that were clicked
     sampled_negatives: Tensor  # [negatives, item], random items
     continues: Tensor  # [events - 1], whether the next event is the same user's next click
+    next_events: Tensor  # [events - 1, item]
+    candidates: Tensor  # [candidates, item]
 
 
 class Inputs(NamedTuple):
@@ -84,7 +91,7 @@ class Inputs(NamedTuple):
         auxiliary = None
         if clicked is not None:
             continues = timing.event_run[1:] == timing.event_run[:-1]
-            auxiliary = AuxiliaryTargets(clicked, negatives, continues)
+            auxiliary = AuxiliaryTargets(clicked, negatives, continues, history[1:], target)
         sides, numbers = (torch.cat(parts, dim=1) if parts else none for parts in (side, dense))
         profiles = None if profile is None else profile.vectors
         return cls(history, target, sides, numbers, windows, timing, profiles, auxiliary)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from deeptimestream.errors import InputError
 from deeptimestream.log.attributes import BEFORE, Statements, ticks
+from deeptimestream.log.event_keys import event_keys
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.schema import ANONYMOUS, Schema
 from deeptimestream.reading.marks import CODED, read_marks
@@ -161,9 +162,15 @@ def assemble(
         user_attributes=tables["user"],
         item_attributes=tables["item"],
         schema=schema.model_copy(update={"vector_sizes": sizes}),
+        request_key=_request_keys(space, events) if "request" in schema.columns else None,
         marks=read_marks(space, events, schema),
         changes=dict(sorted(changes.items())),
     )
+
+
+def _request_keys(space: Workspace, events: Spool) -> np.ndarray:
+    blocks = ([event_keys(b["request"], b["user"])] for b in events.batches(["request", "user"]))
+    return space.store.join(chain([[np.empty(0, dtype=np.int64)]], blocks))[0]
 
 
 def _column(space: Workspace, events: Spool, name: str) -> np.ndarray:

@@ -156,9 +156,16 @@ class Description(BaseModel):
 
 
 def describe(
-    log: EventLog, *, short: bool = False, split: bool = True, memory_limit: str | None = None
+    log: EventLog,
+    *,
+    short: bool = False,
+    split: bool | tuple[int, int] = True,
+    memory_limit: str | None = None,
 ) -> Description:
-    """Summarise a log. `short` leaves out the details, which have to group all its events."""
+    """Summarise a log. `short` leaves out the details, which have to group all its events.
+
+    `split` may give the times at which validation and test begin, in place of the default ones.
+    """
     schema, labels = log.schema, log.labels
     active, anonymous = _present(log.user, len(log.user_ids)), 0
     is_row = labels.is_row
@@ -187,7 +194,7 @@ def describe(
         start=_datetime(log.period.start, log.schema),
         end=_datetime(log.period.end, log.schema),
         strays=find_strays(log),
-        split=_split(log) if split else None,
+        split=_split(log, log.labels.cuts() if split is True else split) if split else None,
         understood=log.schema,
         details=None if short else _details(log, active, is_row, memory_limit),
     )
@@ -232,8 +239,8 @@ def find_strays(log: EventLog) -> Strays | None:
     return Strays(early=early, late=len(rows) - early, examples=examples)
 
 
-def _split(log: EventLog) -> Split:
-    valid, test = (_datetime(cut, log.schema) for cut in log.labels.cuts)
+def _split(log: EventLog, cuts: tuple[int, int]) -> Split:
+    valid, test = (_datetime(cut, log.schema) for cut in cuts)
     return Split(valid_from=valid, test_from=test)
 
 

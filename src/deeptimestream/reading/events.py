@@ -53,6 +53,7 @@ def read_events(
     outcome: str | Sequence[str] | None = None,
     weight_col: str | None = None,
     position_col: str | None = None,
+    request_col: str | None = None,
     timezone: str = "UTC",
     date_order: DateOrder | None = None,
     time_unit: TimeUnit | None = None,
@@ -84,7 +85,7 @@ def read_events(
             "--no-user makes every row anonymous. Leave out --user-col, --user-columns and --users."
         )
     named = {"user": user_col, "item": item_col, "time": time_col, "event": event_col}
-    named |= {"weight": weight_col, "position": position_col}
+    named |= {"weight": weight_col, "position": position_col, "request": request_col}
     named["label"] = labels[0] if len(labels) == 1 else None
     tables = open_tables(source, users, items, known_keys([*filter(None, named.values()), *labels]))
     first = tables["event"][0]
@@ -109,6 +110,8 @@ def read_events(
     )
     logs = [training_roles(sheet, schema, context) for sheet in tables["event"]]
     labelled = logs[0].labelled or schema.labelled
+    if request_col and not labelled:
+        raise InputError("--request-col groups impressions, and this log has none. Leave it out.")
     schema = schema.model_copy(update={"columns": logs[0].columns, "labelled": labelled})
     chosen = {"user": user_columns, "item": item_columns}
     sides = {o: _side_table(tables[o], o, schema, chosen[o], logs[0]) for o in chosen}

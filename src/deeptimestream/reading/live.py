@@ -238,7 +238,8 @@ class RecordReader:
             raise InputError("The names of fields must be text.")
         sheet = Sheet("The event", fields, lambda _: iter(()))
         roles = later_roles(sheet, self._schema, context_required=False)
-        return roles, roles.ignored
+        # Live events need no request: counts do not go by it, and the journal does not keep it.
+        return roles, [*roles.ignored, *filter(None, [roles.columns.get("request")])]
 
     def _label(self, cell: str | None) -> int:
         if cell is None and self._schema.labelled:

@@ -95,7 +95,7 @@ def later_roles(sheet: Sheet, schema: Schema, context_required: bool = True) -> 
     columns = {
         role: _trained(sheet, schema, role) or _usual(sheet, role) for role in _needed(schema)
     }
-    optional = {role: _trained(sheet, schema, role) for role in ("weight", "position")}
+    optional = {role: _trained(sheet, schema, role) for role in ("weight", "position", "request")}
     columns |= {role: column for role, column in optional.items() if column}
     click_if, keep_if = _conditions(schema)
     features = {f"outcome:{n}": column for n in schema.outcomes if (column := sheet.find(n))}

@@ -67,6 +67,7 @@ def _stage(
         + [("type", pa.string())] * bool(schema.targets)
         + [("weight", pa.string())] * ("weight" in schema.columns)
         + [("position", pa.string())] * ("position" in schema.columns)
+        + [("request", pa.string())] * ("request" in schema.columns)
         + [(name, pa.string()) for name in features]
         + [("event_id", pa.string())] * any(roles.event_id for roles in logs)
     )
@@ -115,7 +116,7 @@ def _convert(rows: SheetBatch, roles: Roles, schema: Schema, layout: pa.Schema) 
 
 
 def _reader(name: str, schema: Schema) -> Callable[[pa.Array], pa.Array]:
-    if name == "event_id":
+    if name in ("event_id", "request"):
         return partial(as_optional_ids, missing=None)
     if name == "type":
         read = partial(cells.event_type, known=schema.types)

@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from deeptimestream.evaluation.held_out import measure
-from deeptimestream.evaluation.record import TrainingRecord
+from deeptimestream.evaluation.held_out import staleness
+from deeptimestream.evaluation.record import Metrics, TrainingRecord
 from deeptimestream.evaluation.slices import sample_rows
-from deeptimestream.evaluation.staleness import NO_TEST_PERIOD, FrozenTest
+from deeptimestream.evaluation.staleness import NO_TEST_PERIOD
 from deeptimestream.evaluation.tables import left_out_note, metrics_table, model_name
 from deeptimestream.nn.network import Network
 from deeptimestream.reports import page
@@ -14,11 +14,8 @@ from deeptimestream.reports.interests import trace_interests
 from deeptimestream.reports.page import Section
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
-from deeptimestream.scoring.scores import score_rows
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.units import format_time
-
-EVENTS_RESCORED = 8_192  # the most that are scored again, with live counts and with frozen ones
 
 
 def model_report(
@@ -32,16 +29,21 @@ def model_report(
     )
     sections = [
         _results(record, labelled),
+        *page.ranking_sections(_parts(record), labelled, marked="test"),
         page.interests_section(name, trace_interests(network, dataset)),
         _frozen(name, network, dataset, record),
-        page.curves_section("Learning curves", {name: [record.curve]}, labelled),
+        page.curves_section("Learning curves", {name: [record.curve]}, dataset, settings),
         *_diagnoses(name, network, dataset, record, predictions),
     ]
     return page.render(f"Model: {name}", summary, dataset, settings.model_dump(), sections)
 
 
+def _parts(record: TrainingRecord) -> dict[str, Metrics]:
+    return {"validation": record.metrics["valid"], "test": record.metrics["test"]}
+
+
 def _results(record: TrainingRecord, labelled: bool) -> Section:
-    parts = {"validation": record.metrics["valid"], "test": record.metrics["test"]}
+    parts = _parts(record)
     table = metrics_table(parts, labelled, marked="test")
     left_out = left_out_note("test", parts["test"])
     if "update" in record.metrics:
@@ -61,25 +63,18 @@ def _results(record: TrainingRecord, labelled: bool) -> Section:
 
 
 def _frozen(name: str, network: Network, dataset: Dataset, record: TrainingRecord) -> Section:
-    since = record.held_out_from
     advice = "“dts evaluate --frozen” measures it on newer events."
     if not network.settings.has_test_period:
         return Section(page.FROZEN, f"Not measured. {NO_TEST_PERIOD} {advice}")
-    if since is None:
+    found = record.staleness
+    if record.held_out_from is not None:
+        found = staleness(network, dataset, record.held_out_from)
+    if found is None:
         return Section(page.FROZEN, f"Not measured: the model has learned its test part. {advice}")
-    events = dataset.of_objective(np.flatnonzero((dataset.time >= since) & dataset.is_sample))
-    chosen = events[sample_rows(len(events), EVENTS_RESCORED)]
-    live, frozen = (
-        measure(samples, score_rows(network, dataset.feature_store(network.spec), samples.rows))
-        for samples in FrozenTest.of(dataset, chosen, since)
-    )
     note = ""
-    if len(chosen) < len(events):
-        note = (
-            f" From a sample of {len(chosen):,} of the {len(events):,} events since then; "
-            "“dts evaluate --frozen” takes them all."
-        )
-    return page.frozen_section({name: (live, frozen)}, since, note)
+    if found.events < found.of_events:
+        note = f" From a sample of {found.events:,} of the {found.of_events:,} events since then."
+    return page.frozen_section({name: (found.live, found.frozen)}, found.since, note)
 
 
 def _diagnoses(

@@ -7,15 +7,24 @@ from typing import NamedTuple
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from deeptimestream.evaluation.metrics import calibration_curve, deciding_metric
+from deeptimestream.evaluation.choice import deciding_metric
+from deeptimestream.evaluation.metrics import calibration_curve
 from deeptimestream.evaluation.record import Epoch, Metrics
 from deeptimestream.evaluation.slices import accuracy, slices
-from deeptimestream.evaluation.tables import METRIC_NAMES, NOT_CLICK_RATES, TextTable, metric_cells
+from deeptimestream.evaluation.tables import (
+    METRIC_NAMES,
+    NOT_CLICK_RATES,
+    ROW_FIGURES,
+    TextTable,
+    metric_cells,
+    ranking_table,
+)
 from deeptimestream.reading import describe
 from deeptimestream.reports import figures
 from deeptimestream.reports.interests import Interests
 from deeptimestream.sampling.candidates import Samples
 from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
@@ -72,11 +81,24 @@ def sampling_note(used: int, total: int) -> str:
     return f" From a sample of {used:,} of the {total:,} test rows." if used < total else ""
 
 
+def ranking_sections(
+    parts: Mapping[str, Metrics], labelled: bool, marked: str | None
+) -> list[Section]:
+    text = (
+        "Within each request that has a click and a non-click."
+        if labelled
+        else "Where the clicked item ranks in the whole catalogue of its moment, with no item "
+        "hidden, for a fixed sample of clicks."
+    )
+    table = ranking_table(parts, labelled, marked)
+    return [] if table is None else [Section("The top of the list", text, table)]
+
+
 def frozen_section(
     models: Mapping[str, tuple[Metrics, Metrics]], since: int, note: str = ""
 ) -> Section:
     """`models` holds each one's live figures and its frozen ones."""
-    header = [f"{name}, {state}" for name in METRIC_NAMES.values() for state in ("live", "frozen")]
+    header = [f"{METRIC_NAMES[n]}, {state}" for n in ROW_FIGURES for state in ("live", "frozen")]
     rows = [
         [name, *np.column_stack(list(map(metric_cells, both))).ravel().tolist()]
         for name, both in models.items()
@@ -91,10 +113,14 @@ def frozen_section(
 
 
 def curves_section(
-    title: str, models: Mapping[str, Sequence[Sequence[Epoch]]], labelled: bool
+    title: str,
+    models: Mapping[str, Sequence[Sequence[Epoch]]],
+    dataset: Dataset,
+    settings: Settings,
 ) -> Section:
     """`models` holds a curve for each seed."""
-    metric, _ = deciding_metric(labelled)
+    epochs = [epoch.valid for seeds in models.values() for curve in seeds for epoch in curve]
+    metric = deciding_metric(settings, dataset.label is not None, epochs)
     text = f"A line a run. The epoch with the best validation {METRIC_NAMES[metric]} is kept."
     picture = figures.learning_curves(list(models.values()), metric)
     return Section(title, text, None, picture, list(models))

@@ -7,8 +7,7 @@ from torch import from_numpy
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import ITEM_TABLES
-from deeptimestream.features.ids import UNKNOWN
-from deeptimestream.features.store import Counts, FeatureStore, Queries
+from deeptimestream.features.store import Counts, FeatureStore
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.attributes import AFTER, ticks
 from deeptimestream.nn.batch import Batch, Timing, TokenBags
@@ -32,6 +31,7 @@ class Features(NamedTuple):
     query: Array  # [candidates], ascending
     counts: Counts | None
     marks: Array | None  # [events, marks]
+    slate: Array | None  # [candidates]
 
 
 def assemble(store: FeatureStore, candidates: Candidates) -> Batch:
@@ -42,14 +42,14 @@ def read_features(
     store: FeatureStore, candidates: Candidates, sampled_negatives: Array = _NO_ITEMS
 ) -> Features:
     """`sampled_negatives` are items to embed for the auxiliary losses."""
-    user, item, time, context, as_of, tie, phase = candidates
-    keys = [user, time, time if as_of is None else as_of, *([] if tie is None else [tie])]
-    is_first = changes(*keys)
-    first, query = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    user, time, as_of, *ties = (column[first] for column in keys)
-    queries = Queries(np.maximum(user, UNKNOWN), time, as_of, ties[0] if ties else 0, phase)
-    entities = store.entities
-    clicks, low, high = store.histories(queries)
+    queries, query = candidates.queries()
+    entities, item, context, time = (
+        store.entities,
+        candidates.item,
+        candidates.context,
+        queries.time,
+    )
+    clicks, low, high = history = store.histories(queries)
 
     opens_run = changes(queries.user) | store.spec.separate_histories
     opens_run[1:] |= (low[1:] > high[:-1]) | (low[1:] < low[:-1]) | (high[1:] < high[:-1])
@@ -74,31 +74,34 @@ def read_features(
         bags["context"] = context
 
     if store.spec.counters:
-        last_click = np.append(event_time, -NEVER)[np.where(length > 0, start + length - 1, -1)]
         codes = None
         if context is not None and store.spec.keys_of("context"):
             codes = entities.vocabularies["context"].codes(context)
-        counts = store.counts(queries, query, item, codes, last_click)
+        counts = store.counts(queries, history, query, item, codes)
     event_run = np.repeat(np.arange(len(opener)), run_length)
     marks = clicks.marks[events] if store.spec.reads_history_marks else None  # type: ignore[index]
-    return Features(bags, event_time, event_run, time, run, start, length, query, counts, marks)
+    slate = candidates.requests() if store.spec.slate else None
+    return Features(
+        bags, event_time, event_run, time, run, start, length, query, counts, marks, slate
+    )
 
 
 def as_batch(store: FeatureStore, features: Features, clicked: Array | None = None) -> Batch:
     """Tensors on the CPU, which share the arrays' memory."""
-    bags, event_time, event_run, time, run, start, length, query, counts, marks = features
+    bags, event_time, event_run, time, run, start, length, query, counts, *others = features
     sizes = int(length.max(initial=0)), int(length.sum()), int(length[query].sum())
     timing = [time] if counts is None else [counts.now, counts.query, counts.candidate]
     return Batch(
         token_bags(store, bags),
         JaggedHistory(from_numpy(start), from_numpy(length), from_numpy(query), *sizes),
         Timing(*map(from_numpy, [event_time, event_run, time, run, *timing])),
-        None if clicked is None else from_numpy(clicked),
-        None if marks is None else from_numpy(marks),
+        *(None if each is None else from_numpy(each) for each in (clicked, *others)),
     )
 
 
 def token_bags(store: FeatureStore, bags: dict[str, Bags]) -> dict[str, TokenBags]:
+    if not store.spec.item_ids:
+        bags = bags | {"item_id": bags["item_id"]._replace(rows=0 * bags["item_id"].rows)}
     if store.spec.separate_fields:
         bags = {name: store.entities.vocabularies[name].by_field(b) for name, b in bags.items()}
     return {name: TokenBags(*map(from_numpy, each)) for name, each in bags.items()}

@@ -1,11 +1,17 @@
 """Rows to score, and their labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from deeptimestream.features.ids import UNKNOWN
+from deeptimestream.features.store import Queries
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.attributes import BEFORE
-from deeptimestream.storage.arrays import Array
+from deeptimestream.log.event_keys import NO_KEY
+from deeptimestream.storage.arrays import Array, changes, stable_order
 
 
 class Candidates(NamedTuple):
@@ -18,9 +24,47 @@ class Candidates(NamedTuple):
     as_of: Array | None = None  # see `Queries`
     tie: Array | None = None
     phase: int = BEFORE
+    request: Array | None = None  # keys; a row with none is in the request of its user and time
 
     def take(self, index: Array) -> "Candidates":
         return Candidates(*_take(self, index))
+
+    def queries(self) -> tuple[Queries, Array]:
+        """The queries, and the number of each row's."""
+        as_of = self.time if self.as_of is None else self.as_of
+        is_first = changes(*(c for c in (self.user, self.time, as_of, self.tie) if c is not None))
+        first = np.flatnonzero(is_first)
+        user, tie = (
+            np.maximum(self.user[first], UNKNOWN),
+            0 if self.tie is None else self.tie[first],
+        )
+        return Queries(user, self.time[first], as_of[first], tie, self.phase), np.cumsum(
+            is_first
+        ) - 1
+
+    def requests(self) -> Array:
+        """For each row, the first row of its request. Rows are in order of user and time."""
+        first = np.maximum.accumulate(np.arange(len(self.user)) * changes(self.user, self.time))
+        if self.request is None:
+            return first
+        has_key = self.request != NO_KEY
+        key = np.where(has_key, self.request, first)
+        order = stable_order(has_key.view(np.int8), key)
+        is_first = changes(has_key[order], key[order])
+        first[order] = order[is_first][np.cumsum(is_first) - 1]
+        return first
+
+    def with_request_keys(self) -> "Candidates":
+        """The same requests, which now stay as they are whatever becomes of the users' codes."""
+        return self._replace(request=1 + self.requests())
+
+    def blocks(self, starts: Sequence[int], whole_requests: bool) -> list[slice]:
+        """Slices from these rows on, or from a little before them to keep requests whole."""
+        if whole_requests and len(self.user):
+            reaches_back_to = np.minimum.accumulate(self.requests()[::-1])[::-1]
+            cuts = np.flatnonzero(reaches_back_to == np.arange(len(self.user)))
+            starts = np.unique(cuts[np.searchsorted(cuts, starts, side="right") - 1]).tolist()
+        return [slice(*ends) for ends in pairwise([*starts, len(self.user)])]
 
 
 class Samples(NamedTuple):

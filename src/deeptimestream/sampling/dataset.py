@@ -14,10 +14,19 @@ from deeptimestream.features.timelines import EventColumns, Segment
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.attributes import BEFORE, SHOWN
 from deeptimestream.log.event_log import EventLog
+from deeptimestream.ops.cpu.search import bisect_each
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.negatives import NONE_LEFT, Negatives
-from deeptimestream.sampling.splits import PART_NAMES, TEST, TRAIN, split_by_last, split_by_time
+from deeptimestream.sampling.slates import check_slates
+from deeptimestream.sampling.splits import (
+    PART_NAMES,
+    TEST,
+    TRAIN,
+    split_by_last,
+    split_by_time,
+    time_cuts,
+)
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, digest, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
@@ -97,13 +106,29 @@ class Dataset:
         return training
 
     @lazy
+    def cuts(self) -> tuple[int, int]:
+        return time_cuts(self.log, self.settings)
+
+    @lazy
     def part(self) -> Array:
         store = self.store
         if self.settings.has_test_period:
-            return store.indexed(
-                "split by time", lambda: [split_by_time(self.time, self.log.labels.cuts, store)]
-            )[0]
+            dates = self.settings.valid_from, self.settings.test_from
+            name = f"split at {dates}" if dates != (None, None) else "split by time"
+            return store.indexed(name, lambda: [split_by_time(self.time, self.cuts, store)])[0]
         return self.split_by_last(slice(None))
+
+    @lazy
+    def items_turn_over(self) -> bool:
+        """Whether most of validation's impressions are of items that training has not seen."""
+        if self.label is None or not self.settings.has_test_period:
+            return False
+        (valid_from, test_from), rows, new = self.cuts, 0, 0
+        for block in self.store.blocks(len(self.time)):
+            time = self.time[block]
+            item = self.item[block][(time >= valid_from) & (time < test_from)]
+            rows, new = rows + len(item), new + int((self.first_seen[item] >= valid_from).sum())
+        return new > rows / 2
 
     def split_by_last(self, events: Array | slice) -> Array:
         time = self.time if self.tie is None else self.store.map(np.add, self.time, self.tie)
@@ -187,7 +212,7 @@ class Dataset:
         )
         labels, window = self.log.labels, self.log.schema.attribution_window
         if window and part != TEST and self.settings.has_test_period:  # see `Labels.cuts`
-            is_closed = lambda events: ~labels.is_open(self.time[events], labels.cuts[1] - 1)  # noqa: E731
+            is_closed = lambda events: ~labels.is_open(self.time[events], self.cuts[1] - 1)  # noqa: E731
             events = self.store.take(events, self.store.where(is_closed, events))
         if not len(events):
             needs = (
@@ -195,10 +220,19 @@ class Dataset:
             )
             if window:
                 needs = "to be several times as long as --attribution-window"
+            if self.settings.valid_from or self.settings.test_from:
+                needs += ", or other --valid-from and --test-from"
             raise InputError(
                 f"The {PART_NAMES[part]} part of this log has nothing to score. It needs {needs}."
             )
         return events
+
+    def moments(self, events: Array) -> Array:
+        """For each event, the first of its user at its time."""
+        time = frozen(self.time, np.int64)
+        return bisect_each(
+            time, frozen(time[events], np.int64), *self.groups.find(self.user[events])
+        )
 
     def of_objective(self, events: Array, objective: int = 0) -> Array:
         """Those of these samples that tell of an objective. Every impression does."""
@@ -269,7 +303,10 @@ class Dataset:
         tie = None if self.tie is None else store.take(self.tie, events)
         user = user if self.log.anonymous is None else store.map(self.visitors, user, events)
         phase = BEFORE if self.label is None else SHOWN
-        samples = Samples(Candidates(user, item, time, context, None, tie, phase), label)
+        request = None
+        if (keys := self.log.request_key) is not None:
+            request = store.map(lambda events: keys[self.order[events]], events)
+        samples = Samples(Candidates(user, item, time, context, None, tie, phase, request), label)
         if self.marks is None:
             return samples
         marks = dict(zip(self.log.schema.marks, self.marks.T, strict=True))
@@ -345,3 +382,5 @@ def _check_protocol(log: EventLog, settings: Settings) -> None:
             "This log has labels, so its non-clicks are the negatives. Leave out --negatives and "
             "--protocol, or keep the clicks alone with --keep-if and --no-label."
         )
+    if settings.slate:
+        check_slates(log)

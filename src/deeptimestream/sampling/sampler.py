@@ -15,7 +15,7 @@ from deeptimestream.ops.devices import to_device
 from deeptimestream.sampling.batches import Features, as_batch, read_features
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
-from deeptimestream.sampling.revisits import with_revisits
+from deeptimestream.sampling.hard_negatives import HardNegatives
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, changes, ranges
 from deeptimestream.units import MINUTE, WEEK
@@ -23,7 +23,8 @@ from deeptimestream.units import MINUTE, WEEK
 RUN = 32  # samples in a row from one user: they share embedded events
 STEPS_AN_EPOCH = 128  # the default batch size aims for at least this many
 LEAST_BATCH = 128
-MOST_NEGATIVES = 15  # for each target by default, so that two fill a run
+NEGATIVES, MOST_NEGATIVES = 4, 15  # for each click by default, and for a rare target
+RECENCY, STEADY_RECENCY = 3, 1  # by default; the second for impressions of a steady catalogue
 MOST_SAMPLES = {"cpu": 8192, "cuda": 65_536}
 MOST_PAIRS = {"cpu": 400_000, "cuda": 3_000_000}  # of a sample and an event, which bound memory
 SAMPLE_COST = 20  # apart from its history, in pairs
@@ -83,6 +84,9 @@ class BatchSampler:
             _runs(by_user[users.start : users.stop + 1], run)
             for users in store.blocks(len(by_user) - 1)
         )
+        if spec.slate:  # no run may split a request
+            self._starts = np.unique(np.searchsorted(events, dataset.moments(events[self._starts])))
+            self._lengths = np.diff(self._starts, append=len(events))
         self.steps = min(-(-self.samples // size), len(self._starts))
 
         ends = [(time.min(), time.max()) for time in map(dataset.time.take, blocks)]
@@ -90,9 +94,15 @@ class BatchSampler:
         self.span = max(int(np.min(ends)), start), min(int(np.max(ends)), end)
         self._catalogue = np.flatnonzero(dataset.first_seen <= self.span[1])
         self._popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
+        self._hard = None
+        if dataset.label is None and settings.ranks_catalogue and self.negatives > 1:
+            self._hard = HardNegatives(dataset, self.feature_store, events, self.negatives)
         # The future is most like the recent past, so under a split by time newer rows weigh more.
         levels = np.linspace(0, 1, _RECENCY_LEVELS)
-        weights = np.exp(settings.recency * settings.has_test_period * levels)
+        if (recency := settings.recency) is None:
+            is_steady = dataset.label is not None and not dataset.items_turn_over
+            recency = STEADY_RECENCY if is_steady else RECENCY
+        weights = np.exp(recency * settings.has_test_period * levels)
         ages = np.quantile(dataset.time[events[:: max(len(events) // _TIMES_SAMPLED, 1)]], levels)
         self._class_weights = self._mean_weights()
         self._weight_by_time = ages, weights / weights.mean()
@@ -111,10 +121,11 @@ class BatchSampler:
         return means
 
     def _default_negatives(self) -> int:
-        """So many that an epoch is about as long as if every event were a target."""
+        """A rare target gets more, so that an epoch has a sample for every event."""
+        usual = NEGATIVES if self.dataset.label is None and self.settings.ranks_catalogue else 1
         if (bits := self.dataset.bits) is None:
-            return 1
-        return min(len(bits) // max(int(np.count_nonzero(bits)), 1), MOST_NEGATIVES)
+            return usual
+        return min(max(len(bits) // max(int(np.count_nonzero(bits)), 1), usual), MOST_NEGATIVES)
 
     def _default_batch_size(self, device: str) -> int:
         some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]
@@ -163,16 +174,20 @@ class BatchSampler:
         events = self.events[ranges(self._starts[runs], self._lengths[runs])]
         seed = int(random.integers(2**62))
         samples = dataset.samples(events, self._part, self.negatives, seed)
-        rows, label, offset = samples.rows, samples.label, None
-        if dataset.label is None and dataset.bits is not None:
-            clicks = dataset.segment.clicks
-            rows, offset = with_revisits(rows, label, clicks, len(self._catalogue), random)
+        logged_time, offset = samples.rows.time, None
+        weight = np.interp(logged_time, *self._weight_by_time).astype(np.float32)
+        samples = samples._replace(rows=self._augment(samples.rows, random))
+        if proposal := self._hard and self._hard.for_rows(samples.rows, logged_time):
+            samples, kept = proposal.applied(samples, random)
+            weight = weight[kept]
         negatives = random.choice(self._catalogue, SAMPLED_NEGATIVES)
         negatives[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half by popularity
-        features = read_features(self.feature_store, self._augment(rows, random), negatives)
+        features = read_features(self.feature_store, samples.rows, negatives)
+        if proposal:
+            pair_sums = None if features.counts is None else features.counts.pair_sums
+            offset = proposal.offsets(kept, samples.rows.item, pair_sums)
         for name, bags in features.bags.items():
             dataset.vocabularies[name].drop_ids(bags, settings.id_dropout, random)
-        weight = np.interp(rows.time, *self._weight_by_time).astype(np.float32)
         if dataset.label is None and settings.protocol != "paper":
             self._teach_unseen_items(features, weight, random)
         label, weight = self._by_objective(samples, weight[:, None])
@@ -216,6 +231,7 @@ class BatchSampler:
         features.bags["item_id"].rows[len(features.event_time) + hidden] = 0
         for at in columns.values():
             counts[hidden, at] = 0
+        counts[hidden, counts.shape[1] - self.spec.pair_width :] = 0
 
     def sample(self) -> Step:
         """A few steps' worth from all over the log, to take statistics from."""
@@ -224,8 +240,12 @@ class BatchSampler:
 
     def _augment(self, rows: Candidates, random: np.random.Generator) -> Candidates:
         """Show the model what production will: unknown ids, and feeds that have stopped."""
-        run = np.cumsum(changes(rows.user)) - 1
+        run = (
+            np.cumsum(changes(np.maximum(rows.user, UNKNOWN) if self.spec.slate else rows.user)) - 1
+        )
         draw, staleness, weeks = random.random((3, run.max(initial=0) + 1))
+        if self.spec.slate:  # or the requests of two users who become unknown might merge
+            rows = rows.with_request_keys()
         rows = rows._replace(user=np.where(draw[run] < HISTORY_DROPOUT, UNKNOWN, rows.user))
         if not self.spec.counters:
             return rows

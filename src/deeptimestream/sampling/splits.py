@@ -5,13 +5,42 @@ import zlib
 import numpy as np
 import pyarrow as pa
 
+from deeptimestream.errors import InputError
 from deeptimestream.features.counter import NEVER
+from deeptimestream.log.event_log import EventLog
+from deeptimestream.reading import parse_time
+from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.columns import ColumnStore, in_memory
+from deeptimestream.units import format_time
 
 TRAIN, VALID, TEST = range(3)
 PART_NAMES = ("training", "validation", "test")
 VALIDATING_USERS = 5  # one in this many
+
+
+def time_cuts(log: EventLog, settings: Settings) -> tuple[int, int]:
+    """When validation and test begin. Times in the settings are read as the log's were."""
+    _, start, end = log.period
+
+    def read(option: str, text: str | None) -> int | None:
+        if text is None:
+            return None
+        try:
+            time = parse_time(text, log.schema)
+        except InputError as error:
+            raise InputError(f"{option}: {error}") from None
+        if not start < time <= end:
+            raise InputError(
+                f"{option} is {format_time(time)}, but the log runs from {format_time(start)} to "
+                f"{format_time(end)}. Give a time between those."
+            )
+        return time
+
+    valid, test = read("--valid-from", settings.valid_from), read("--test-from", settings.test_from)
+    if valid is not None and test is not None and valid >= test:
+        raise InputError("--valid-from must be earlier than --test-from.")
+    return log.labels.cuts(valid, test)
 
 
 def split_by_time(time: Array, cuts: tuple[int, int], store: ColumnStore = in_memory) -> Array:

@@ -16,6 +16,7 @@ from deeptimestream.nn.network import Network
 from deeptimestream.sampling.batches import assemble
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.prefetch import prefetch
+from deeptimestream.sampling.slates import check_one_time_each
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
 
@@ -38,11 +39,13 @@ def score_objectives(network: Network, store: FeatureStore, rows: Candidates) ->
             network(assemble(store, rows).to(network.device)).logits if size else torch.empty(0)
         )
     else:
-        starts, logits = range(0, size, most), torch.empty(size, objectives, device=network.device)
-        chunks = (np.arange(low, min(low + most, size)) for low in starts)
-        batches = prefetch(lambda chunk: assemble(store, rows.take(chunk)), chunks, network.device)
-        for low, batch in zip(starts, batches, strict=True):
-            logits[low : low + most] = network(batch.to(network.device)).logits.view(-1, objectives)
+        blocks = rows.blocks(range(0, size, most), whole_requests=network.spec.slate)
+        logits, device = torch.empty(size, objectives, device=network.device), network.device
+        batches = prefetch(
+            lambda b: assemble(store, rows.take(np.arange(b.start, b.stop))), blocks, device
+        )
+        for block, batch in zip(blocks, batches, strict=True):
+            logits[block] = network(batch.to(device)).logits.view(-1, objectives)
     return logits.cpu().double().sigmoid_().numpy().reshape(size, objectives)
 
 
@@ -52,9 +55,22 @@ def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Ar
     columns, context = store_for(len(log)), entities.vocabularies.get("context")
     codes = {"user": entities.users.find(log.user_ids), "item": entities.add_items(log.item_ids)}
     bags = None if context is None else context.encode_all(log.context, columns)
-    rows, order = Candidates(log.user, log.item, log.time, bags), columns.order(log.user, log.time)
+    rows = Candidates(log.user, log.item, log.time, bags, request=log.request_key)
+    order = columns.order(log.user, log.time)
     scores = columns.zeros(len(log), np.float64, network.spec.marks.objectives)
-    for block in columns.blocks(len(log)):
+    blocks = columns.blocks(len(log))
+    if network.spec.slate:
+        check_one_time_each(log, np.broadcast_to(True, len(log)))
+        in_order = rows._replace(context=None).take(order)
+        visitor = np.where(in_order.user == log.anonymous, -1 - order, in_order.user)
+        in_order, keys = (
+            in_order._replace(user=visitor).with_request_keys(),
+            np.empty(len(log), int),
+        )
+        keys[order] = in_order.request
+        rows = rows._replace(request=keys)
+        blocks = in_order.blocks([block.start for block in blocks], whole_requests=True)
+    for block in blocks:
         some = rows.take(index := order[block])
         user, users = _with_own_values(codes["user"][some.user], "user", log, index, entities)
         item, items = _with_own_values(codes["item"][some.item], "item", log, index, entities)

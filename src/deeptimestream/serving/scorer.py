@@ -188,6 +188,7 @@ class LiveScorer:
         """The best items among those with an event before `at`: by default, now."""
         if top < 1:
             raise InputError(f"top = {top}: ask for at least one item.")
+        self.model.check_ranks_catalogue()
         time, objective = self.reader.time(at), self.model.objective(target)
         with self._segments.lock:
             items = self._registry.catalogue(time)

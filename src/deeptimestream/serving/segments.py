@@ -56,14 +56,16 @@ def index(
     for counter in spec.counters:
         if counter.is_personal or not personal:
             segment.of_type(counter.events).counter(counter)
+    if spec.pairs and not personal:
+        _ = segment.clicks.visits
     _ = segment.history(spec), segment.of_type(spec.feed).in_order  # now, and not in a request
     return segment
 
 
 def _timelines(parts: Sequence[EventColumns], entities: Entities) -> Timelines:
-    user, item, time, _, marks = events = EventColumns.joined(parts)
-    types = marks[:, 0] if marks is not None and entities.schema.types else None
-    store, order = store_for(len(time)), entities.timeline_order(user, item, time, types)
+    events = EventColumns.joined(parts)
+    order = entities.timeline_order(*events[:3], events.types(entities))
+    store = store_for(len(order))
     return Timelines(events.stored(order, store), entities, store=store)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from deeptimestream.features.counter import Counter, Groups
-from deeptimestream.features.timelines import Segment, Timelines
+from deeptimestream.features.timelines import Segment, Timelines, Visits
 from deeptimestream.model.model import Model
 from deeptimestream.serving.journal import Journal
 from deeptimestream.serving.registry import Registry
@@ -129,7 +129,7 @@ def _arrays(owner: object, prefix: str = "") -> Iterator[tuple[str, object, str]
     for name, value in vars(owner).items():
         if isinstance(value, np.ndarray):
             yield prefix + name, owner, name
-        elif isinstance(value, Timelines | Counter | Groups):
+        elif isinstance(value, Timelines | Counter | Visits | Groups):
             yield from _arrays(value, f"{prefix}{name}.")
         elif name == "counters":
             for number, counter in enumerate(value.values()):

@@ -1,4 +1,4 @@
-"""Fitting `Calibration` on the validation rows, the newest that the weights have not learned."""
+"""Fitting `Calibration`, so that predicted clicks add up to actual ones on the newest rows."""
 
 import numpy as np
 import torch
@@ -8,23 +8,45 @@ from deeptimestream.evaluation.metrics import EPSILON
 from deeptimestream.evaluation.slices import sample_rows
 from deeptimestream.nn.network import Network
 from deeptimestream.storage.arrays import Array
+from deeptimestream.storage.disk import store_for
 
 PRIOR_CLICKS = 100  # of no shift, so that few clicks move it little
 _ROWS = 2_000_000
 _NEWTON_STEPS = 12
 
 
-def calibrate(network: Network, valid: HeldOut, score: Score) -> None:
-    """For a log of impressions. `score` uses `network`."""
-    rows = sample_rows(len(valid.samples.label), _ROWS)
-    network.calibration.shift.zero_()
-    scores = score(valid.samples.rows.take(rows)).clip(EPSILON, 1 - EPSILON)
-    weight = np.ones(len(rows)) if valid.samples.weight is None else valid.samples.weight[rows]
-    shifts = [
-        _shift(np.log(score / (1 - score)), samples.label[rows], weight)
-        for score, samples in zip(scores.T, valid.by_objective, strict=True)
-    ]
-    network.calibration.shift.copy_(torch.tensor(shifts))
+def calibrate(network: Network, held_out: HeldOut, scores: Array) -> Array:
+    """Move the shift to fit these `scores` of impressions, and return them as they now are.
+
+    Few clicks move it little.
+    """
+    rows, weight = sample_rows(len(scores), _ROWS), held_out.samples.weight
+    weight = np.ones(len(rows)) if weight is None else weight[rows]
+    shifts = np.array(
+        [
+            _shift(np.log(score / (1 - score)), samples.label[rows], weight)
+            for score, samples in zip(
+                scores[rows].clip(EPSILON, 1 - EPSILON).T, held_out.by_objective, strict=True
+            )
+        ],
+        np.float32,
+    )
+    network.calibration.shift.add_(torch.tensor(shifts, device=network.device))
+    odds = np.exp(shifts.astype(float))
+    return store_for(len(scores)).map(lambda p: p * odds / (1 - p + p * odds), scores)
+
+
+def recalibrate(network: Network, learned: HeldOut, score: Score, known_items: int) -> None:
+    """On rows that `network` has just learned. Only its first `known_items` rows are older.
+
+    A few steps leave the mean score well off. The items that were new to those rows are scored as
+    unknown, since as many of the next rows' will be.
+    """
+    table = network.embeddings.tables["item_id"].weight.data
+    learned_rows = table[known_items:].clone()
+    table[known_items:] = table[0]
+    calibrate(network, learned, learned.scores(score))
+    table[known_items:] = learned_rows
 
 
 def _shift(logits: Array, label: Array, weight: Array) -> float:

@@ -52,7 +52,8 @@ class Identity(NamedTuple):
         return cls(options, data, start, steps)
 
     def difference(self, earlier: "Identity") -> str | None:
-        options = self.options | Settings.of().model_dump(mode="json") | earlier.options
+        defaults = Settings.of().model_dump(mode="json", exclude_none=True)
+        options = self.options | defaults | earlier.options
         for name, value in self.options.items():
             if (old := options.get(name)) != value and name not in (earlier.steps or ()):
                 return f"had {name} = {old}, and this one has {value}"

@@ -15,14 +15,21 @@ from deeptimestream.training.distributed.group import ProcessGroup
 def shared_scorer(network: Network, store: FeatureStore, group: ProcessGroup) -> Score:
     """Every process gets all the scores, so that all decide alike."""
 
-    def score_block(rows: Candidates, block: slice) -> Array:
-        local = np.array_split(np.arange(block.start, block.stop), group.size)[group.rank]
-        scores = np.zeros((block.stop - block.start, network.spec.marks.objectives))
-        scores[local - block.start] = score_objectives(network, store, rows.take(local))
+    slate = network.spec.slate
+
+    def score_block(rows: Candidates) -> Array:
+        size = len(rows.user)
+        shares = rows.blocks([size * rank // group.size for rank in range(group.size)], slate)
+        scores = np.zeros((size, network.spec.marks.objectives))
+        for share in shares[group.rank : group.rank + 1]:
+            local = rows if group.size == 1 else rows.take(np.arange(share.start, share.stop))
+            scores[share] = score_objectives(network, store, local)
         return group.sum(scores)
 
     def score(rows: Candidates) -> Array:
         size = len(rows.user)  # the blocks are the same for all, whatever memory each has
-        return store_for(size).join([score_block(rows, b)] for b in on_disk().blocks(size))[0]
+        blocks = rows.blocks([block.start for block in on_disk().blocks(size)], slate)
+        parts = (rows.take(np.arange(block.start, block.stop)) for block in blocks)
+        return store_for(size).join([score_block(part)] for part in parts)[0]
 
     return score

@@ -12,13 +12,16 @@ import torch
 from rich.progress import Progress
 
 from deeptimestream.errors import InputError
-from deeptimestream.evaluation.held_out import HeldOut, merit
+from deeptimestream.evaluation.choice import deciding_metric, merit
+from deeptimestream.evaluation.held_out import HeldOut
 from deeptimestream.evaluation.record import VALID_FIGURES, Epoch, Metrics
+from deeptimestream.evaluation.tables import METRIC_NAMES
 from deeptimestream.nn.network import Network
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler, Step
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.signals import signals_deferred
+from deeptimestream.training.calibration import calibrate
 from deeptimestream.training.checkpoints import Identity
 from deeptimestream.training.distributed.gradients import GradientPool
 from deeptimestream.training.held_out import shared_scorer
@@ -43,16 +46,21 @@ def fit(
     progress: Progress,
     pretrained: bool = False,
     run: RunContext | None = None,
+    earlier_epochs: int = 0,
 ) -> Fit:
     """Train until validation stops improving, or with no validation for all the epochs.
 
-    A `pretrained` network is validated first, and is kept if no epoch beats it.
+    A `pretrained` network is validated first, and is kept if no epoch beats it. Training goes on
+    as if it had had `earlier_epochs` like these.
     """
     run, settings = run or RunContext(), sampler.settings
     run.group.broadcast_weights(network)
     rounds = sampler.rounds(run.group.size)
     first = Position(epoch=0 if pretrained or not settings.epochs else 1)
-    state = State(Trainer(network, rounds, sampler.batch_size, settings.learning_rate), first)
+    trainer = Trainer(
+        network, rounds, sampler.batch_size, settings.learning_rate, earlier_epochs * rounds
+    )
+    state = State(trainer, first)
     if run.checkpoints or run.group.size > 1:
         identity = Identity.of(sampler, run.group, network if pretrained else None)
         run.group.check_same(f"{zlib.crc32(json.dumps(identity).encode()):08x}")
@@ -92,7 +100,7 @@ class _Loop:
         epoch = Epoch(epoch=position.epoch, loss=loss, valid=metrics, seconds=position.seconds)
         position.finished = epoch.epoch >= settings.epochs
         if valid is not None:
-            if all(self._merit(epoch) > self._merit(other) for other in position.curve):
+            if self._is_best(metrics, [other.valid for other in position.curve]):
                 position.best_epoch = epoch.epoch
                 self.state.keep_as_best()
             position.finished |= epoch.epoch - position.best_epoch >= settings.patience
@@ -178,13 +186,21 @@ class _Loop:
     def _validate(self, valid: HeldOut) -> Metrics:
         network = self.state.trainer.average
         score = shared_scorer(network, self.sampler.feature_store, self.run.group)
+        # The mean score wanders between epochs, which must not decide their log loss.
+        calibrates = valid.dataset.label is not None and self.state.position.epoch > 0
+        if calibrates:
+            network.calibration.shift.zero_()
         try:
-            return valid.evaluate(network, score)[0]
+            scores = valid.scores(score)
         except FloatingPointError:
             raise _diverged(self.state.position.epoch) from None
+        scores = calibrate(network, valid, scores) if calibrates else scores
+        return valid.evaluate(network, score, quick=True, scores=scores)[0]
 
-    def _merit(self, epoch: Epoch) -> float:
-        return merit(epoch.valid, labelled=self.sampler.dataset.label is not None)
+    def _is_best(self, metrics: Metrics, earlier: list[Metrics]) -> bool:
+        labelled = self.sampler.dataset.label is not None
+        name = deciding_metric(self.sampler.settings, labelled, [metrics, *earlier])
+        return all(merit(metrics, name) > merit(other, name) for other in earlier)
 
     def _save(self) -> None:
         if self.run.checkpoints:
@@ -205,7 +221,7 @@ def _diverged(epoch: int) -> InputError:
 
 
 def _describe(epoch: Epoch) -> str:
-    names = ("loss", "valid GAUC", "AUC", "log loss")
+    names = ("loss", "valid GAUC", *(METRIC_NAMES[name] for name in VALID_FIGURES[1:]))
     figures = zip(names, [epoch.loss, *map(epoch.valid.get, VALID_FIGURES)], strict=True)
     shown = (f"{name} {value:.4f}" for name, value in figures if value is not None)
     return f"epoch {epoch.epoch:>2}  " + "  ".join(shown)

@@ -20,7 +20,7 @@ from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
-_FIXED = ("base", "embedding_size", "fields", "history", "split", "protocol")
+_FIXED = ("base", "embedding_size", "fields", "item_ids", "history", "slate", "split", "protocol")
 _INHERITED = (*_FIXED, "max_history", "feedback_delay", "leak_check")
 
 
@@ -62,10 +62,17 @@ def spec_for(
 ) -> FeatureSpec:
     """The features of a new model. It keeps those that the weights of a `base` were trained on."""
     labelled, marks = dataset.label is not None, base.spec.marks if base else dataset.mark_spec
-    spec = feature_spec(settings, dataset.vocabularies, labelled, custom, format_1, marks)
+    new_items = base is None and dataset.items_turn_over
+    spec = feature_spec(
+        settings, dataset.vocabularies, labelled, custom, format_1, marks, new_items
+    )
     if base is None:
         return spec
-    kept = ["separate_fields", *["counters", "history_modes"] * (base.network.stream is not None)]
+    kept = [
+        "item_ids",
+        "separate_fields",
+        *["counters", "pairs", "history_modes"] * (base.network.stream is not None),
+    ]
     return spec.changed(**{name: getattr(base.spec, name) for name in kept})
 
 
@@ -83,9 +90,16 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
     for name in "embeddings", "base", "history_marks", "position_bias", "calibration":
         if (part := getattr(theirs, name)) is not None:
             getattr(network, name).load_state_dict(part.state_dict())
+    if theirs.slate is not None and network.slate is not None:
+        if theirs.spec.count_widths != network.spec.count_widths:
+            raise InputError(
+                "A --slate model reads its stream's counts, so one cannot be added. Keep the "
+                "--dynamics of --init-from, or train anew."
+            )
+        network.slate.load_state_dict(theirs.slate.state_dict())
     if theirs.stream is None:
         return
-    shaping = ("dynamics", "fusion", "item_stream")
+    shaping = ("dynamics", "fusion", "item_stream", "item_pairs", "counts")
     if any(getattr(base.settings, name) != getattr(network.settings, name) for name in shaping):
         raise InputError(
             f"--init-from already has a {base.settings.dynamics} stream, which this run would "
@@ -105,7 +119,7 @@ def _check_held_out(base: Model, dataset: Dataset) -> None:
         raise InputError(
             f"--init-from has learned from events up to {format_time(base.learned_until)}, "
             "so this log's validation and test figures would flatter it. Start from a model that "
-            "was trained without --refit, or use `dts update`."
+            "was trained with --no-refit, or use `dts update`."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
+from deeptimestream.errors import InputError
 from deeptimestream.evaluation.held_out import HeldOut, unseen_items
 from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.record import TrainingRecord
@@ -21,7 +22,6 @@ from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TEST, TRAIN, VALID
 from deeptimestream.settings import Settings
 from deeptimestream.training import update
-from deeptimestream.training.calibration import calibrate
 from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.loop import fit
 from deeptimestream.training.run import Folder, RunContext, progress_bars
@@ -33,7 +33,9 @@ from deeptimestream.training.start import (
     spec_for,
     start_from,
 )
-from deeptimestream.training.trainer import Trainer
+from deeptimestream.training.trainer import IMPRESSIONS_RATE, RATE, Trainer
+
+_FORMAT_1_DEFAULTS = {"train_negatives": 1, "recency": 3.0, "learning_rate": 0.01}
 
 
 def train(
@@ -41,7 +43,7 @@ def train(
     *,
     f: MakeField | None = None,
     init_from: Model | Folder | None = None,
-    refit: bool = False,
+    refit: bool = True,
     device: str = "cpu",
     progress: bool = True,
     run_folder: Folder | None = None,
@@ -53,7 +55,8 @@ def train(
     """Train on the oldest events, stop early on the next, and test on the newest.
 
     `settings` are the fields of `Settings`; any other name is refused. `init_from` is a trained
-    model to start from. `refit` carries on through the validation and test parts afterwards.
+    model to start from. Afterwards it learns the validation and test parts too, unless `refit` is
+    false; the metrics are from before that.
     `run_folder` gets the curves as they grow and checkpoints, which `resume` carries on from.
     `base` may be a custom module class, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
@@ -73,6 +76,7 @@ def train(
         refuse_leaks(log)
     if run.checkpoints and run.checkpoints.format == 1:  # it began with repeated rows counted
         log = log.with_repeats or log
+        chosen = Settings.of(**_FORMAT_1_DEFAULTS | chosen.model_dump(exclude_none=True))
     dataset = Dataset(log, chosen, None if base is None else base.vocabularies)
     with progress_bars(progress and run.group.is_main) as bars:
         seconds = time.perf_counter() - started
@@ -92,6 +96,8 @@ def train_on(
 ) -> Model:
     """Train and test one model. Models with the same split and negatives can share `dataset`."""
     run, started = run or RunContext(), time.perf_counter()
+    rate = settings.learning_rate or (RATE if dataset.label is None else IMPRESSIONS_RATE)
+    settings = settings.model_copy(update={"learning_rate": rate})
     format_1 = run.checkpoints is not None and run.checkpoints.format == 1
     spec = spec_for(dataset, settings, custom, base, format_1)
     sampler = BatchSampler(dataset, settings, spec, dataset.events(TRAIN), device.type)
@@ -99,6 +105,11 @@ def train_on(
     if dataset.label is not None:
         dataset.check_enough(dataset.store.take(dataset.label, sampler.events), TRAIN)
     sample = sampler.sample()  # builds the counters
+    if (slate := sample.batch.slate) is not None and len(slate.unique()) == len(slate):
+        raise InputError(
+            "--slate found no request with more than one row. By default a request is the rows of "
+            "one user and time: name the column that groups them with --request-col."
+        )
     prepare_seconds += time.perf_counter() - started
 
     network = new_network(sampler, custom)
@@ -108,13 +119,13 @@ def train_on(
         Trainer(copy.deepcopy(network).to(device), sampler.steps, sampler.batch_size).step(sample)
     if base is not None:
         start_from(base, network, dataset)
-    result = fit(network.to(device), sampler, valid, progress, base is not None, run)
+    earlier = 0 if base is None else base.record.best_epoch
+    result = fit(network.to(device), sampler, valid, progress, base is not None, run, earlier)
     del network  # only the best is needed from here
 
     score = shared_scorer(result.network, sampler.feature_store, run.group)
     validation = next(epoch.valid for epoch in result.curve if epoch.epoch == result.best_epoch)
-    if dataset.label is not None and result.best_epoch:
-        calibrate(result.network, valid, score)
+    if dataset.label is None:  # an epoch ranks only a shortlist
         validation, _ = valid.evaluate(result.network, score)
     figures, scores = test.evaluate(result.network, score, unseen_items(dataset))
     metrics = {

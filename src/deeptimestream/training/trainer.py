@@ -10,6 +10,8 @@ from deeptimestream.nn.network import Network
 from deeptimestream.sampling.sampler import Step
 from deeptimestream.training.optimisers import RowAdagrad
 
+RATE = 0.01
+IMPRESSIONS_RATE = 0.005  # their labels are noisier, and the full rate makes some runs unstable
 WARM_UP = 16  # steps
 FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number
 AVERAGE_OVER = 0.25  # of the steps so far
@@ -18,16 +20,24 @@ AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
 
 class Trainer:
     def __init__(
-        self, network: Network, steps_an_epoch: int, batch_size: int, rate: float | None = None
+        self,
+        network: Network,
+        steps_an_epoch: int,
+        batch_size: int,
+        rate: float | None = None,
+        earlier: int = 0,
     ) -> None:
-        """`rate` overrides the learning rate in the network's settings."""
+        """`rate` overrides the learning rate in the network's settings.
+
+        The rate's decay and the average go on from `earlier` steps, which made the network.
+        """
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate)
-        self._rate = rate or settings.learning_rate
+        self._rate = rate or settings.learning_rate or RATE
         self.dense = torch.optim.Adam(network.dense_parameters(), self._rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
-        self.steps = 0
+        self.steps, self._earlier = 0, earlier
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
 
     def step(self, step: Step) -> Tensor:
@@ -48,7 +58,7 @@ class Trainer:
 
     def update(self) -> None:
         step = self.steps + 1
-        pace = min(step / WARM_UP, 1, (FULL_RATE / step) ** 0.5)
+        pace = min(step / WARM_UP, 1, (FULL_RATE / (self._earlier + step)) ** 0.5)
         self.dense.param_groups[0]["lr"] = self._rate * pace
         self.dense.step()
         self.sparse.step(self._decay)
@@ -77,7 +87,8 @@ class Trainer:
 
     @torch.no_grad()
     def fold_into_average(self) -> None:
-        share = min((self.steps - self._averaged_at) / max(AVERAGE_OVER * self.steps, 1), 1)
+        window = max(AVERAGE_OVER * (self._earlier + self.steps), 1)
+        share = min((self.steps - self._averaged_at) / window, 1)
         self._averaged_at = self.steps
         ours, theirs = self.average.state_dict(), self.network.state_dict()
         for name, average in ours.items():

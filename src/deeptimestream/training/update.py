@@ -1,5 +1,6 @@
 """Carrying on from a trained model: through its held-out events, or through newer ones."""
 
+import copy
 import time
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 from rich.progress import Progress
 
 from deeptimestream.errors import InputError
-from deeptimestream.evaluation.held_out import HeldOut
+from deeptimestream.evaluation.held_out import HeldOut, staleness
 from deeptimestream.evaluation.leaks import refuse_leaks
 from deeptimestream.evaluation.metrics import log_loss
 from deeptimestream.evaluation.record import Metrics
@@ -24,6 +25,7 @@ from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
+from deeptimestream.training.calibration import recalibrate
 from deeptimestream.training.curves import Curves
 from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.loop import fit
@@ -31,6 +33,7 @@ from deeptimestream.training.run import Folder, RunContext, progress_bars
 from deeptimestream.training.start import grown
 
 PASSES = 2
+_TESTED_SHARE = 0.5  # of a refit's weights: a few passes over a fifth of a log are noisier alone
 _WORSE_BY = 0.1  # nats of log loss, on events just learned, that count as having diverged
 _ENOUGH_ROWS = 1000  # to tell that from chance
 
@@ -80,6 +83,7 @@ def update(
     metrics["update"] = {"new_events": new, "repeated_events": repeated, "before": before}
 
     unlearned = is_unseen | _relabelled(dataset, is_new) | _held_out(model, dataset, ~is_new)
+    known_items = len(model.vocabularies["item_id"])
     record, prepare_seconds = model.record, time.perf_counter() - started
     # If they came from files, this frees as much memory as the new tables take.
     del model, given, merged
@@ -87,8 +91,11 @@ def update(
         network, effort = _learn(
             network, dataset, settings, unlearned, int(is_new.sum()), bars, run
         )
+    score = shared_scorer(network, store, run.group)
     if before and len(samples.label) >= _ENOUGH_ROWS:
-        _check_learned(samples, scores, shared_scorer(network, store, run.group)(samples.rows))
+        _check_learned(samples, scores, score(samples.rows))
+    if before and dataset.label is not None:
+        recalibrate(network, unseen, score, known_items)
     if effort:
         metrics["train"] = effort | {"prepare_seconds": prepare_seconds}
     record = record.model_copy(update=_fully_trained(log) | {"metrics": metrics})
@@ -101,8 +108,19 @@ def refit(model: Model, evaluated: Dataset, progress: Progress, run: RunContext)
         progress.console.print("Carrying on through the validation and test events.")
     network, dataset = _grow(model, model.log)
     held_out, unwatched = evaluated.part != TRAIN, replace(run, curves=Curves())
+    tested = copy.deepcopy(network.state_dict())
     network, _ = _learn(network, dataset, _update_settings(model), held_out, 0, progress, unwatched)
+    for name, tensor in network.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.lerp_(tested[name], _TESTED_SHARE)
+    if dataset.label is not None:
+        score = shared_scorer(network, dataset.feature_store(model.spec), run.group)
+        recalibrate(
+            network, HeldOut.among(dataset, held_out), score, len(model.vocabularies["item_id"])
+        )
     record = model.record.model_copy(update=_fully_trained(model.log))
+    if model.settings.has_test_period and model.record.held_out_from is not None:
+        record.staleness = staleness(model.network, evaluated, model.record.held_out_from)
     return Model(network, dataset.vocabularies, model.log, record, model.test_predictions, dataset)
 
 
@@ -112,7 +130,12 @@ def _grow(model: Model, log: EventLog) -> tuple[Network, Dataset]:
 
 
 def _fully_trained(log: EventLog) -> dict[str, object]:
-    return {"learned_until": log.period.end, "held_out_from": None, "appended": 0}
+    return {
+        "learned_until": log.period.end,
+        "held_out_from": None,
+        "appended": 0,
+        "staleness": None,
+    }
 
 
 def _was_open(model: Model, dataset: Dataset) -> Array:

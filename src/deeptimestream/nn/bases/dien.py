@@ -47,4 +47,4 @@ def _auxiliary_loss(
     one_pair = event.new_zeros(len(history)).scatter_reduce(0, event, pair, "amax")
     after = interests.index_select(0, one_pair[:-1])
     negatives = auxiliary.sampled_negatives[:AUXILIARY_NEGATIVES]
-    return word2vec_loss(after, history[1:], negatives, auxiliary.continues)
+    return word2vec_loss(after, auxiliary.next_events, negatives, auxiliary.continues)

@@ -49,8 +49,9 @@ class Trajectory(nn.Module):
         target = queries.index_select(0, inputs.windows.query)
         if (auxiliary := inputs.auxiliary) is None:
             return Decoded(history, target)
-        parts = history[:-1], inputs.history[1:], auxiliary.sampled_negatives[:GUIDE_NEGATIVES]
-        vector, positive, negatives = map(self.guide, parts)
+        # The state has seen no click, so embeddings that followed it would unlearn who likes what.
+        items = auxiliary.next_events, auxiliary.sampled_negatives[:GUIDE_NEGATIVES]
+        vector, positive, negatives = map(self.guide, [history[:-1], *map(Tensor.detach, items)])
         return Decoded(
             history, target, word2vec_loss(vector, positive, negatives, auxiliary.continues)
         )

@@ -1,0 +1,122 @@
+"""Where clicked items rank in the whole catalogue of their moment, without scoring all of it.
+
+A click first meets a shortlist of its likeliest rivals, and then the other items in a fixed random
+order. Once ten have beaten it, the rest cannot change NDCG@10 or Recall@10, so those are exact.
+For MRR, a rank below the tenth is estimated from the items met so far.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from deeptimestream.evaluation.metrics import TOP, rank_metrics
+from deeptimestream.evaluation.record import SHORTLIST_NDCG, Metrics
+from deeptimestream.features.counter import NEVER
+from deeptimestream.features.store import FeatureStore
+from deeptimestream.nn.network import feature_spec
+from deeptimestream.sampling.candidates import Candidates, Samples
+from deeptimestream.sampling.dataset import Dataset
+from deeptimestream.sampling.hard_negatives import CLICKS_KEPT, NOTHING, HardNegatives, Shares
+from deeptimestream.settings import Settings
+from deeptimestream.storage.arrays import Array, ranges
+
+Score = Callable[[Candidates], Array]  # one for each row
+
+MOST_CLICKS, FEWEST_CLICKS = 2_000, 100
+ROWS_AN_EVENT = (
+    120  # clicks × items, for each event of the log, so that the cost follows training's
+)
+SHORTLIST = 64
+_DRAWS, _SHARES = 1024, Shares(trending=0.3, own=0.1, paired=0.6)  # the commonest are the shortlist
+_FIRST_ITEMS = 64  # of the others; each round then doubles their number
+_ROWS = 1 << 20  # scored at a time
+
+
+@dataclass(frozen=True)
+class CatalogueRanking:
+    """A sample of clicks, which depends on the data alone."""
+
+    clicks: Candidates
+    weight: Array | None
+    known_before: Array  # [clicks]; the catalogue is the items with an event before this
+    first_seen: Array  # [items]
+    shortlist: Array  # keys of a click and an item, in order
+
+    @classmethod
+    def of(cls, dataset: Dataset, samples: Samples) -> "CatalogueRanking":
+        """From clicks with sampled negatives."""
+        random, first_seen = np.random.default_rng(0), dataset.first_seen
+        affordable = ROWS_AN_EVENT * len(dataset.log) // int((first_seen < NEVER).sum())
+        size = min(max(affordable, FEWEST_CLICKS), MOST_CLICKS)
+        rows = np.flatnonzero(samples.label)
+        rows = np.sort(random.choice(rows, min(size, len(rows)), replace=False))
+        clicks, _, weight, *_ = samples.take(rows)
+        before = clicks.time if clicks.as_of is None else clicks.as_of
+        if dataset.settings.protocol == "paper":
+            before = np.full(len(rows), NEVER)
+        return cls(clicks, weight, before, first_seen, _shortlist(dataset, clicks, random))
+
+    def shortlist_metrics(self, score: Score) -> Metrics:
+        """Among the shortlist and a few other items: cheap enough for every epoch."""
+        metrics = rank_metrics(*self.ranks(score, rounds=1), self.weight)
+        return {SHORTLIST_NDCG: metrics["ndcg_at_10"]}
+
+    def metrics(self, score: Score) -> Metrics:
+        return rank_metrics(*self.ranks(score), self.weight) | {
+            "ranked_clicks": len(self.clicks.user)
+        }
+
+    def ranks(self, score: Score, rounds: int | None = None) -> tuple[Array, Array]:
+        """For each click, how many other items score above it, and how many tie with it."""
+        size, items = len(self.clicks.user), len(self.first_seen)
+        own = score(self.clicks)
+
+        def meet(click: Array, item: Array) -> Array:
+            is_rival = self.first_seen[item] < self.known_before[click]
+            is_rival &= item != self.clicks.item[click]
+            click, item = click[is_rival], item[is_rival].astype(np.int32)
+            lead = score(self.clicks.take(click)._replace(item=item)) - own[click]
+            return np.stack([np.bincount(click, each, size) for each in (lead > 0, lead == 0)])
+
+        listed, others = meet(*np.divmod(self.shortlist, items)), np.zeros((2, size))
+        order = np.random.default_rng(0).permutation(np.flatnonzero(self.first_seen < NEVER))
+        active, met, scale, done = np.arange(size), 0, np.ones(size), 0
+        while len(active) and met < len(order) and done != rounds:
+            chunk = order[met : max(2 * met, _FIRST_ITEMS)]
+            for some in np.array_split(
+                active, min(-(-len(active) * len(chunk) // _ROWS), len(active))
+            ):
+                keys = (some[:, None] * items + chunk).ravel()
+                others += meet(*np.divmod(keys[~np.isin(keys, self.shortlist)], items))
+            met, done = met + len(chunk), done + 1
+            # Each item met stands for `step`. A rank is settled once it is no less than that.
+            step, above = len(order) / met, listed[0] + others[0]
+            is_settled = (above[active] >= TOP) & (above[active] + others[0, active] * step >= step)
+            scale[active[is_settled]], active = step, active[~is_settled]
+        above, tied = (listed + others * scale).round().astype(np.int64)
+        return above, tied
+
+
+def default_store(dataset: Dataset) -> FeatureStore:
+    """With the features of a default model, whichever models are being measured."""
+    settings = Settings.of(feedback_delay=dataset.settings.feedback_delay)
+    labelled, marks = dataset.label is not None, dataset.mark_spec
+    return dataset.feature_store(
+        feature_spec(settings, dataset.vocabularies, labelled, marks=marks)
+    )
+
+
+def _shortlist(dataset: Dataset, clicks: Candidates, random: np.random.Generator) -> Array:
+    events = np.arange(0, len(dataset.time), max(len(dataset.time) // CLICKS_KEPT, 1))
+    source = HardNegatives(dataset, default_store(dataset), events, _DRAWS, _SHARES)
+    click = np.repeat(np.arange(len(clicks.user)), _DRAWS)
+    proposal = source.for_rows(clicks, clicks.time)
+    item, items = (
+        proposal.draw(click, np.full(len(click), NOTHING), random),
+        len(dataset.first_seen),
+    )
+    keys, draws = np.unique((click * items + item)[item != NOTHING], return_counts=True)
+    order = np.lexsort([-draws, keys // items])
+    starts = np.searchsorted(keys, np.arange(len(clicks.user) + 1) * items)
+    return np.sort(keys[order[ranges(starts[:-1], np.minimum(np.diff(starts), SHORTLIST))]])
