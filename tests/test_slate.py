@@ -104,11 +104,31 @@ def test_an_update_keeps_the_requests_of_old_and_new_events():
     np.testing.assert_array_equal(updated.log.request_key, read(pages()).request_key)
 
 
+@pytest.mark.parametrize("ids", [False, True])
+@pytest.mark.parametrize("later_file", [False, True])
+def test_a_click_that_replaces_its_impression_stays_in_its_request(ids, later_file):
+    rows = [row | ({"event_id": f"e{n}"} if ids else {}) for n, row in enumerate(pages()[:900])]
+    shown = [row | {"label": 0} for row in rows]
+    clicks = [row | {"page": None} for row in rows if row["label"]]
+    if later_file:
+        model = random_model(read(shown[:400] + rows[400:]))
+        log = model.with_events(table(clicks).drop("page")).log
+    else:
+        log = read(clicks + shown)
+    assert log.label.sum() == len(clicks)
+    assert sorted(log.request_key) == sorted(read(rows).request_key)
+
+
 def test_what_a_slate_cannot_do_is_refused():
     model, rows = trained(True), pages()
     spread = [row | {"timestamp": row["timestamp"] + n * SECOND} for n, row in enumerate(rows)]
     weighted = read([row | {"w": 2 - row["label"]} for row in rows], weight_col="w")
     for call, message in [
+        (
+            lambda: trained(True, True).predict(table(pages(True)).drop("page")),
+            "neither a user nor a page",
+        ),
+        (lambda: read([*rows, rows[0] | {"page": "other"}]), "under two values of page"),
         (lambda: model.rank("u1"), "a catalogue is no such list"),
         (lambda: model.predict(table(spread)), "One page has rows at different times"),
         (lambda: dts.train(read(spread), slate=True), "One page has rows at different times"),

@@ -106,8 +106,8 @@ class Settings(BaseModel):
     batch_size: int | None = Field(
         None, ge=1, description="Samples in each step; by default it grows with the log."
     )
-    learning_rate: float | None = Field(
-        None, gt=0, description="Of the dense layers (Adam); 0.01, or 0.005 on impressions."
+    learning_rate: float = Field(
+        0.01, gt=0, description="Learning rate of the dense layers (Adam)."
     )
     embedding_rate: float = Field(
         0.1, gt=0, description="Learning rate of the embeddings (row-wise Adagrad)."
@@ -138,7 +138,7 @@ class Settings(BaseModel):
     def _go_together(self) -> Self:
         if (self.valid_from, self.test_from) != (None, None) and not self.has_test_period:
             raise ValueError("--valid-from and --test-from need --split time, and no --protocol")
-        if self.counts not in ("auto", "none") and self.dynamics != "jump":
+        if self.counts not in ("auto", "none", "") and self.dynamics != "jump":
             raise ValueError("only --dynamics jump reads counts: leave out --counts")
         if self.protocol == "paper" and self.negatives != "uniform":
             raise ValueError("--protocol paper draws its own negatives: leave out --negatives")
@@ -153,7 +153,9 @@ class Settings(BaseModel):
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
             if first["type"] == "extra_forbidden":
-                known = ", ".join(cls.model_fields)
+                known = ", ".join(cls.model_fields) + " (--no-refit is only an option)" * (
+                    name == "refit"
+                )
                 raise InputError(f"There is no setting {name!r}. Choose from: {known}.") from None
             where = f"{name} = {first['input']!r}: " if name else ""
             raise InputError(f"{where}{first['msg'].removeprefix('Value error, ')}.") from None

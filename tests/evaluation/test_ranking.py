@@ -62,6 +62,14 @@ def test_a_large_catalogue_gives_the_exact_top_ten_from_a_part_of_the_scores():
     assert sum(scored) < is_known.sum() / 2
 
 
+def test_a_model_gains_nothing_by_favouring_what_is_not_on_the_shortlist():
+    ranking = HeldOut.of_part(Dataset(chains().log, dts.Settings()), TEST).rankings[0]
+    scores = iter([np.ones, np.zeros])  # the clicks, and then their rivals
+    found = ranking.shortlist_metrics(lambda rows: next(scores)(len(rows.user)))["shortlist_ndcg"]
+    clicked = np.arange(len(ranking.clicks.item)) * len(ranking.first_seen) + ranking.clicks.item
+    assert 0.5 < found == pytest.approx(np.isin(clicked, ranking.shortlist).mean()) and found < 1
+
+
 def test_the_ranked_clicks_do_not_depend_on_the_model():
     log = chains().log
     one, other = (
@@ -123,6 +131,6 @@ def test_models_are_chosen_by_the_measure_that_they_are_for(settings, labelled, 
 def test_an_epoch_that_wins_its_shortlist_and_loses_to_the_rest_is_not_kept():
     sound, overfitted = (
         merit({"shortlist_ndcg": ndcg, "auc": auc, "clicks": 9_000}, "shortlist_ndcg")
-        for ndcg, auc in [(0.138, 0.876), (0.145, 0.862)]
+        for ndcg, auc in [(0.088, 0.876), (0.089, 0.862)]
     )
     assert sound > overfitted

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from oracle import Oracle
 from tiny import T0, World, event, logits, random_model, table, world
+from typer.testing import CliRunner
 
 import deeptimestream as dts
+from deeptimestream.cli import app
 from deeptimestream.units import DAY, HOUR, MINUTE
 
 QUICK = {"base": "dnn", "epochs": 3, "refit": False, "progress": False}
@@ -32,7 +34,7 @@ def test_named_counters_are_read_as_a_plain_computation_reads_them():
     ("settings", "message"),
     [
         ({"counts": "brand"}, "'brand', which the model does not read. It has: user, item"),
-        ({"counts": "user,"}, "'', which the model"),
+        ({"counts": "user+"}, "'', which the model"),
         ({"counts": "user+item+device"}, "3 keys"),
         ({"counts": "city", "dynamics": "neural"}, "only --dynamics jump"),
         ({"counts": "item+device", "item_stream": False}, "needs the key user"),
@@ -78,3 +80,15 @@ def test_news_is_scored_by_counts_and_not_by_ids():
     assert dts.train(log, item_ids=True, **QUICK).spec.item_ids
     steady = random_model(World([row | {"item_id": row["author"]} for row in rows]).log)
     assert steady.spec.item_ids and not added(steady)
+
+
+def test_the_option_adds_up_and_passes_to_a_model_that_starts_from_this_one(tmp_path):
+    table(world(rich=True).events).to_pandas().to_csv(
+        events := tmp_path / "events.csv", index=False
+    )
+    options = "--context device --counts user+device --counts item+device --test-from 2027-01-15"
+    command = ["train", str(events), "--out", str(tmp_path / "model"), *options.split()]
+    assert CliRunner().invoke(app, [*command, "--epochs=0"]).exit_code == 0
+    model = dts.train(events, init_from=tmp_path / "model", epochs=0, progress=False)
+    assert added(model) == [("user", "context:device"), ("item", "context:device")]
+    assert model.record.held_out_from == dts.load(tmp_path / "model").record.held_out_from > T0

@@ -24,7 +24,7 @@ def plain_logit(base, history, times, target, now):
         attended = torch.zeros_like(value)
         for event, head in np.ndindex(len(x), HEADS):
             seen = torch.arange(max(event - base.band + 1, 0), event + 1)
-            by_time, by_place = layer.slopes[:, 0, head, 0, 0]
+            by_time, by_place = layer.slopes[:, head, 0, 0]
             logits = key[seen, head] @ query[event, head] / 4
             logits -= by_time * minutes(times[event] - times[seen])
             logits -= by_place * (event - seen).double().log1p()

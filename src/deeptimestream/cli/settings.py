@@ -26,7 +26,8 @@ def _setting(name: str) -> Parameter:
     field = Settings.model_fields[name]
     default = False if field.default is None else str(field.default).lower()
     option = typer.Option(help=field.description, show_default=default, rich_help_panel=_PANEL)
-    return _parameter(name, str if name == "feedback_delay" else field.annotation, option)
+    kind = {"feedback_delay": str, "counts": list[str]}.get(name, field.annotation)
+    return _parameter(name, kind, option)
 
 
 def takes_settings(*excluded: str) -> Callable[[Command], Command]:

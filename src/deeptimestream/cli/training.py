@@ -49,8 +49,9 @@ def train(
         Path | None, typer.Option(metavar="MODEL", help="Start from this trained model.")
     ] = None,
     refit: Annotated[
-        bool, typer.Option(help="After testing, learn the held-out events too.")
-    ] = True,
+        bool | None,
+        typer.Option(help="After testing, learn the held-out events too.", show_default="refit"),
+    ] = None,
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
@@ -89,8 +90,8 @@ def train(
         model.metrics["train"]["prepare_seconds"] += reading_seconds
         model.save(out)
     _report(model, {part: model.metrics[part] for part in ("valid", "test")}, out, as_json)
-    if not refit:
-        note("The validation and test events were held out; without --no-refit it learns them too.")
+    if model.record.held_out_from is not None:
+        note("The validation and test events were held out; --refit learns them too.")
 
 
 def update(

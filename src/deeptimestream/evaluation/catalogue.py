@@ -27,7 +27,7 @@ MOST_CLICKS, FEWEST_CLICKS = 2_000, 100
 ROWS_AN_EVENT = (
     120  # clicks × items, for each event of the log, so that the cost follows training's
 )
-SHORTLIST = 64
+SHORTLIST = 100
 _DRAWS, _SHARES = 1024, Shares(trending=0.3, own=0.1, paired=0.6)  # the commonest are the shortlist
 _FIRST_ITEMS = 64  # of the others; each round then doubles their number
 _ROWS = 1 << 20  # scored at a time
@@ -58,8 +58,15 @@ class CatalogueRanking:
         return cls(clicks, weight, before, first_seen, _shortlist(dataset, clicks, random))
 
     def shortlist_metrics(self, score: Score) -> Metrics:
-        """Among the shortlist and a few other items: cheap enough for every epoch."""
-        metrics = rank_metrics(*self.ranks(score, rounds=1), self.weight)
+        """NDCG@10 if only the shortlist were scored: cheap enough for every epoch.
+
+        A click that is not on it is a miss, or a model would gain by favouring all such items.
+        """
+        clicked = np.arange(len(self.clicks.item)) * len(self.first_seen) + self.clicks.item
+        is_listed = np.isin(clicked, self.shortlist)
+        listed = self.shortlist[is_listed[self.shortlist // len(self.first_seen)]]
+        above, tied = self._meet(score, score(self.clicks), listed)
+        metrics = rank_metrics(np.where(is_listed, above, TOP), tied, self.weight)
         return {SHORTLIST_NDCG: metrics["ndcg_at_10"]}
 
     def metrics(self, score: Score) -> Metrics:
@@ -67,35 +74,35 @@ class CatalogueRanking:
             "ranked_clicks": len(self.clicks.user)
         }
 
-    def ranks(self, score: Score, rounds: int | None = None) -> tuple[Array, Array]:
+    def ranks(self, score: Score) -> tuple[Array, Array]:
         """For each click, how many other items score above it, and how many tie with it."""
-        size, items = len(self.clicks.user), len(self.first_seen)
-        own = score(self.clicks)
-
-        def meet(click: Array, item: Array) -> Array:
-            is_rival = self.first_seen[item] < self.known_before[click]
-            is_rival &= item != self.clicks.item[click]
-            click, item = click[is_rival], item[is_rival].astype(np.int32)
-            lead = score(self.clicks.take(click)._replace(item=item)) - own[click]
-            return np.stack([np.bincount(click, each, size) for each in (lead > 0, lead == 0)])
-
-        listed, others = meet(*np.divmod(self.shortlist, items)), np.zeros((2, size))
+        size, items, own = len(self.clicks.user), len(self.first_seen), score(self.clicks)
+        listed, others = self._meet(score, own, self.shortlist), np.zeros((2, size))
         order = np.random.default_rng(0).permutation(np.flatnonzero(self.first_seen < NEVER))
-        active, met, scale, done = np.arange(size), 0, np.ones(size), 0
-        while len(active) and met < len(order) and done != rounds:
-            chunk = order[met : max(2 * met, _FIRST_ITEMS)]
-            for some in np.array_split(
-                active, min(-(-len(active) * len(chunk) // _ROWS), len(active))
-            ):
+        active, met, scale = np.arange(size), 0, np.ones(size)
+        while len(active) and met < len(order):
+            chunk = order[met : met + min(max(met, _FIRST_ITEMS), _ROWS)]
+            for some in np.array_split(active, -(-len(active) * len(chunk) // _ROWS)):
                 keys = (some[:, None] * items + chunk).ravel()
-                others += meet(*np.divmod(keys[~np.isin(keys, self.shortlist)], items))
-            met, done = met + len(chunk), done + 1
+                others += self._meet(score, own, keys[~np.isin(keys, self.shortlist)])
+            met += len(chunk)
             # Each item met stands for `step`. A rank is settled once it is no less than that.
-            step, above = len(order) / met, listed[0] + others[0]
-            is_settled = (above[active] >= TOP) & (above[active] + others[0, active] * step >= step)
+            step, above = len(order) / met, (listed[0] + others[0])[active]
+            is_settled = (above >= TOP) & (above + others[0, active] * step >= step)
             scale[active[is_settled]], active = step, active[~is_settled]
         above, tied = (listed + others * scale).round().astype(np.int64)
         return above, tied
+
+    def _meet(self, score: Score, own: Array, keys: Array) -> Array:
+        """[2, clicks]: how many of these items are above each click's `own` score, and equal it."""
+        click, item = np.divmod(keys, len(self.first_seen))
+        is_known = self.first_seen[item] < self.known_before[click]
+        is_rival = is_known & (item != self.clicks.item[click])
+        click, item = click[is_rival], item[is_rival].astype(np.int32)
+        lead = score(self.clicks.take(click)._replace(item=item)) - own[click]
+        return np.stack(
+            [np.bincount(click[it], minlength=len(own)) for it in (lead > 0, lead == 0)]
+        )
 
 
 def default_store(dataset: Dataset) -> FeatureStore:

@@ -48,10 +48,7 @@ def merit(metrics: Metrics, name: str) -> float:
 
 
 def _value(metrics: Metrics, name: str) -> float | None:
-    """A click is on top if it beats its shortlist, and also the many items that are not on it.
-
-    A model that overfits gets better at the first and worse at the second, which AUC measures.
-    """
+    """A click is on top if it beats its shortlist, and the many other items, as AUC measures."""
     if (value := metrics.get(name)) is None or name != SHORTLIST_NDCG:
         return value
     return float(value / (1 - metrics["auc"] + 1 / metrics["clicks"]))

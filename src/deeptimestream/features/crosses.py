@@ -18,7 +18,7 @@ def crosses_for(text: str, vocabularies: Vocabularies, new_items: bool) -> list[
     for entry in map(str.strip, text.split(",")):
         if entry == "auto":
             found += _automatic(vocabularies) if new_items else []
-        elif entry != "none":
+        elif entry not in ("none", ""):
             found.append(_keys(entry, vocabularies))
     if len(found := list(dict.fromkeys(found))) > MOST_CROSSES:
         raise InputError(f"--counts names {len(found)} counters, and the limit is {MOST_CROSSES}.")

@@ -14,6 +14,7 @@ from deeptimestream.log.attributes import AFTER, Statements, differ, looked_up, 
 from deeptimestream.log.event_keys import NO_KEY
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.repeats import resolve_repeats, typed, typed_items, upgraded_marks
+from deeptimestream.log.requests import with_requests_of
 from deeptimestream.ops.cpu.search import search_sorted
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.arrow import plain, positions_in
@@ -44,6 +45,10 @@ def merge_logs(old: EventLog, new: EventLog) -> Merged:
         given[old_rows], is_open[new_rows] = True, False
         new = replace(new, time=store.copy(new.time))
         new.time[new_rows] = old.time[old_rows]
+        if old.request_key is not None and new.request_key is not None:
+            keys = store.copy(new.request_key)
+            keys[new_rows] = old.request_key[old_rows]
+            new = replace(new, request_key=keys)
         if old.marks is not None and new.marks is not None:
             marks = store.copy(new.marks)
             marks[new_rows] = upgraded_marks(old.marks[old_rows], marks[new_rows])
@@ -202,7 +207,7 @@ class _Stack:
             )
             layout = pa.schema({name: plain(first.context[name][:0]).type for name in names})
             context = store.table(layout, batches)
-        return EventLog(
+        log = EventLog(
             user_ids=self._users.ids,
             item_ids=self._items.ids,
             user=user,
@@ -218,6 +223,12 @@ class _Stack:
             marks=marks,
             changes=self._users.changes | self._items.changes,
         )
+        for number, (each, mask) in enumerate(zip(self._logs, kept, strict=True)):
+            if each.request_key is not None and len(rows := np.flatnonzero(~mask)):
+                users, items = self._users.codes[number], self._items.codes[number]
+                copies = users[each.user[rows]], items[each.item[rows]], each.time[rows]
+                log = with_requests_of(log, *copies, each.request_key[rows], store)
+        return log
 
 
 class _Entities(NamedTuple):

@@ -77,15 +77,14 @@ def resolve_repeats(columns: Sequence[Array], source: Array | None, store: Colum
     return kept
 
 
+def hashed(user: Array, item: Array, time: Array) -> Array:
+    pair = (user.astype(np.uint64) << np.uint64(32) ^ item.astype(np.uint64)) * _HASH_MULTIPLIER
+    mixed = (pair ^ pair >> np.uint64(29)) * _HASH_MULTIPLIER
+    return (mixed + time.view(np.uint64)).view(np.int64)
+
+
 def _possible_repeats(user: Array, item: Array, time: Array, store: ColumnStore) -> Array:
     """The rows whose hash repeats. Sorting hashes is far quicker than sorting by three columns."""
-
-    def hashed(user: Array, item: Array, time: Array) -> Array:
-        pair = (user.astype(np.uint64) << np.uint64(32) ^ item.astype(np.uint64)) * _HASH_MULTIPLIER
-        return ((pair ^ pair >> np.uint64(29)) * _HASH_MULTIPLIER + time.view(np.uint64)).view(
-            np.int64
-        )
-
     hashes = store.map(hashed, user, item, time)
     hashes.sort()
     repeated = store.take(hashes, store.where(np.equal, hashes[1:], hashes[:-1]))

@@ -157,6 +157,8 @@ class Dataset:
     @lazy
     def is_sample(self) -> Array:
         """An impression is a sample once its label is known, and a click if it has a history."""
+        if self.settings.slate:  # only now, as events that merely count need no requests
+            check_slates(self.log)
         if self.label is not None and self.bits is None:
             return np.ones(len(self.label), dtype=bool)
         if self._is_click is not None:
@@ -257,6 +259,8 @@ class Dataset:
     def check_enough(self, label: Array, part: int) -> None:
         if few := too_few(label):
             other = ", or --split last" if self.settings.has_test_period else ""
+            if self.settings.valid_from or self.settings.test_from:
+                other = ", or other --valid-from and --test-from"
             raise InputError(
                 f"The {PART_NAMES[part]} part of this log has {few}. Check that clicks are logged "
                 f"throughout. Use a longer log{other}."
@@ -382,5 +386,3 @@ def _check_protocol(log: EventLog, settings: Settings) -> None:
             "This log has labels, so its non-clicks are the negatives. Leave out --negatives and "
             "--protocol, or keep the clicks alone with --keep-if and --no-label."
         )
-    if settings.slate:
-        check_slates(log)

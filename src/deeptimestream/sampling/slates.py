@@ -20,23 +20,33 @@ def check_slates(log: EventLog) -> None:
             "In a down-sampled log, what is left of a request gives its labels away. Leave out "
             "--slate, or sample whole requests and leave out --weight-col."
         )
-    check_one_time_each(log, log.labels.is_impression)
+    check_requests(log, log.labels.is_impression)
 
 
-def check_one_time_each(log: EventLog, among: Array) -> None:
-    """A later row's counts would hold an earlier row's label, and the slate would pass it on."""
+def check_requests(log: EventLog, among: Array) -> None:
+    """Of the rows that the mask `among` marks."""
     if log.request_key is None:
         return
-    store = store_for(len(log))
+    store, column = store_for(len(log)), log.schema.columns["request"]
+
+    def is_lone(chosen: Array, key: Array, user: Array) -> Array:
+        return chosen & (key == NO_KEY) & (user == log.anonymous)
+
+    if len(lone := store.where(is_lone, among, log.request_key, log.user)):
+        raise InputError(
+            f"{len(lone):,} rows have neither a user nor a {column}, so --slate cannot tell what "
+            f"they were shown with. Give them a {column}."
+        )
     rows = store.where(lambda chosen, key: chosen & (key != NO_KEY), among, log.request_key)
     if not len(rows):
         return
     rows = store.take(rows, store.order(store.take(log.request_key, rows)))
     key, time = store.take(log.request_key, rows), store.take(log.time, rows)
+    # A later row's counts would hold an earlier row's label, and the slate would pass it on.
     if len(split := np.flatnonzero(changes(time) & ~changes(key))):
         first, second = map(format_time, time[split[0] - 1 : split[0] + 1])
         raise InputError(
-            f"One {log.schema.columns['request']} has rows at different times, {first} and "
+            f"One {column} has rows at different times, {first} and "
             f"{second}. --slate scores a request at one moment: give all its rows the time at "
             "which it was ranked."
         )

@@ -16,7 +16,7 @@ from deeptimestream.nn.network import Network
 from deeptimestream.sampling.batches import assemble
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.prefetch import prefetch
-from deeptimestream.sampling.slates import check_one_time_each
+from deeptimestream.sampling.slates import check_requests
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
 
@@ -60,7 +60,7 @@ def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Ar
     scores = columns.zeros(len(log), np.float64, network.spec.marks.objectives)
     blocks = columns.blocks(len(log))
     if network.spec.slate:
-        check_one_time_each(log, np.broadcast_to(True, len(log)))
+        check_requests(log, np.broadcast_to(True, len(log)))
         in_order = rows._replace(context=None).take(order)
         visitor = np.where(in_order.user == log.anonymous, -1 - order, in_order.user)
         in_order, keys = (

@@ -20,8 +20,17 @@ from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array
 from deeptimestream.units import format_time
 
-_FIXED = ("base", "embedding_size", "fields", "item_ids", "history", "slate", "split", "protocol")
-_INHERITED = (*_FIXED, "max_history", "feedback_delay", "leak_check")
+_FIXED = ("base", "embedding_size", "fields", "history", "slate", "split", "protocol")
+_INHERITED = (
+    *_FIXED,
+    "item_ids",
+    "item_pairs",
+    "counts",
+    "max_history",
+    "feedback_delay",
+    "leak_check",
+)
+_DATES = ("valid_from", "test_from")  # inherited together, unless either is given
 
 
 def custom_modules(
@@ -43,7 +52,10 @@ def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
 
 
 def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
-    settings = Settings.of(**{name: getattr(base.settings, name) for name in _INHERITED} | given)
+    names = [*_INHERITED, *(() if given.keys() & _DATES else _DATES)]
+    settings = Settings.of(**{name: getattr(base.settings, name) for name in names} | given)
+    if settings.item_ids not in (None, base.spec.item_ids):
+        raise InputError(f"--init-from has item_ids = {base.spec.item_ids}. Leave out that option.")
     for name in _FIXED:
         if (ours := getattr(settings, name)) != (theirs := getattr(base.settings, name)):
             raise InputError(
@@ -100,11 +112,13 @@ def start_from(base: Model, network: Network, dataset: Dataset) -> None:
     if theirs.stream is None:
         return
     shaping = ("dynamics", "fusion", "item_stream", "item_pairs", "counts")
-    if any(getattr(base.settings, name) != getattr(network.settings, name) for name in shaping):
-        raise InputError(
-            f"--init-from already has a {base.settings.dynamics} stream, which this run would "
-            "change. Start from a model trained with --dynamics none, or keep its settings."
-        )
+    for name in shaping:
+        if (value := getattr(base.settings, name)) != getattr(network.settings, name):
+            raise InputError(
+                f"--init-from already has a {base.settings.dynamics} stream, with {name} = "
+                f"{value}, which this run would change. Keep that, or start from a model trained "
+                "with --dynamics none."
+            )
     assert network.stream is not None
     network.stream.load_state_dict(theirs.stream.state_dict())
 

@@ -33,9 +33,9 @@ from deeptimestream.training.start import (
     spec_for,
     start_from,
 )
-from deeptimestream.training.trainer import IMPRESSIONS_RATE, RATE, Trainer
+from deeptimestream.training.trainer import Trainer
 
-_FORMAT_1_DEFAULTS = {"train_negatives": 1, "recency": 3.0, "learning_rate": 0.01}
+_FORMAT_1_DEFAULTS = {"train_negatives": 1, "recency": 3.0}
 
 
 def train(
@@ -43,7 +43,7 @@ def train(
     *,
     f: MakeField | None = None,
     init_from: Model | Folder | None = None,
-    refit: bool = True,
+    refit: bool | None = None,
     device: str = "cpu",
     progress: bool = True,
     run_folder: Folder | None = None,
@@ -56,7 +56,7 @@ def train(
 
     `settings` are the fields of `Settings`; any other name is refused. `init_from` is a trained
     model to start from. Afterwards it learns the validation and test parts too, unless `refit` is
-    false; the metrics are from before that.
+    false or `epochs` is 0; the metrics are from before that.
     `run_folder` gets the curves as they grow and checkpoints, which `resume` carries on from.
     `base` may be a custom module class, and `f` one for the dz/dt of `neural`.
     Under torchrun the processes train together, and each returns the same model.
@@ -81,6 +81,7 @@ def train(
     with progress_bars(progress and run.group.is_main) as bars:
         seconds = time.perf_counter() - started
         model = train_on(dataset, chosen, run.group.device, bars, base, seconds, run, custom)
+        refit = chosen.epochs > 0 if refit is None else refit
         return update.refit(model, dataset, bars, run) if refit else model
 
 
@@ -96,8 +97,6 @@ def train_on(
 ) -> Model:
     """Train and test one model. Models with the same split and negatives can share `dataset`."""
     run, started = run or RunContext(), time.perf_counter()
-    rate = settings.learning_rate or (RATE if dataset.label is None else IMPRESSIONS_RATE)
-    settings = settings.model_copy(update={"learning_rate": rate})
     format_1 = run.checkpoints is not None and run.checkpoints.format == 1
     spec = spec_for(dataset, settings, custom, base, format_1)
     sampler = BatchSampler(dataset, settings, spec, dataset.events(TRAIN), device.type)

@@ -10,8 +10,6 @@ from deeptimestream.nn.network import Network
 from deeptimestream.sampling.sampler import Step
 from deeptimestream.training.optimisers import RowAdagrad
 
-RATE = 0.01
-IMPRESSIONS_RATE = 0.005  # their labels are noisier, and the full rate makes some runs unstable
 WARM_UP = 16  # steps
 FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number
 AVERAGE_OVER = 0.25  # of the steps so far
@@ -34,7 +32,7 @@ class Trainer:
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
         self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate)
-        self._rate = rate or settings.learning_rate or RATE
+        self._rate = rate or settings.learning_rate
         self.dense = torch.optim.Adam(network.dense_parameters(), self._rate, fused=True)
         self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps, self._earlier = 0, earlier
