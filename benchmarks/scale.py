@@ -34,6 +34,7 @@ from deeptimestream.simulation.simulator import END, INDUSTRIAL
 from deeptimestream.units import DAY, SECOND
 
 GIB = 1 << 30
+LEAN = ["--train-negatives=1", "--no-item-pairs"]
 DTS = [sys.executable, "-m", "deeptimestream"]
 
 
@@ -86,6 +87,7 @@ def one_epoch(title: str, events: Path, arguments: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory(dir=events.parent) as work:
         prepared, model = Path(work, "prepared"), Path(work, "model")
         train = ["train", prepared, "--base", arguments.base, "--epochs", 1, *limit]
+        train += ["--no-refit"] if arguments.top else ["--no-refit", *LEAN]
         seconds = watch(["prepare", events, *limit], prepared, arguments.cap)
         seconds += watch(train, model, arguments.cap)
         metrics = json.loads((model / "metrics.json").read_text())
@@ -212,6 +214,7 @@ def main() -> None:
             command.add_argument("--items", type=int, default=INDUSTRIAL["items"])
             command.add_argument("--users", type=int, default=INDUSTRIAL["users"])
             command.add_argument("--base", default="dnn")
+            command.add_argument("--top", action="store_true", help=f"leave out {' '.join(LEAN)}")
             command.add_argument("--use", action="store_true", help=use.__doc__)
             command.add_argument("--cap", type=float, default=6, metavar="GIB")
             command.add_argument("--memory-limit", metavar="SIZE")

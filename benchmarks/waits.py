@@ -61,7 +61,7 @@ def steps(folder: Path) -> None:
     print(f"reading {reading:.2f} s, indexing {indexing:.2f} s: ", end="")
     print(f"{len(log) / (reading + indexing):,.0f} events/s")
 
-    model = dts.train(log, epochs=1, progress=False)
+    model = dts.train(log, epochs=1, refit=False, progress=False)
     effort, rows = model.metrics["train"], model.dataset.held_out(TEST).rows
     print(f"training DIN: {effort['samples'] / effort['seconds']:,.0f} samples/s")
     seconds, _ = timed(lambda: score_rows(model.network, model.feature_store, rows))
@@ -90,14 +90,26 @@ def growth(folder: Path) -> None:
     }
     dts.train(dts.simulate().log, epochs=1, progress=False)
     for name, (shape, limit) in cases.items():
-        model = dts.train(dts.simulate(**shape).log, epochs=1, max_history=limit, progress=False)
+        model = dts.train(
+            dts.simulate(**shape).log, epochs=1, max_history=limit, refit=False, progress=False
+        )
         effort = model.metrics["train"]
         print(f"{name}: {effort['prepare_seconds'] + effort['seconds']:.1f} s")
 
 
 def experiment(folder: Path) -> None:
     path = write_log(folder, ELECTRONICS)
-    options = "--protocol", "paper", "--epochs", 5, "--patience", 5, "--out", folder / "model"
+    options = (
+        "--protocol",
+        "paper",
+        "--epochs",
+        5,
+        "--patience",
+        5,
+        "--no-refit",
+        "--out",
+        folder / "model",
+    )
     seconds, peak = command("train", path, *options)
     print(f"from CSV to report, DIN, 5 epochs: {seconds:.0f} s, {peak:.2f} GiB")
 

@@ -192,9 +192,7 @@ class Oracle:
 
     def item(self, item):
         attributes = self.embed("item_attributes", self.world.items.get(item, {}))
-        return np.concatenate(
-            [self.embed("item_id", {"id": item} if self.spec.item_ids else {}), attributes]
-        )
+        return np.concatenate([self.embed("item_id", {"id": item}), attributes])
 
     def linear(self, name, x):
         return self.w[f"{name}.weight"] @ x + self.w.get(f"{name}.bias", 0)

@@ -51,9 +51,6 @@ class Settings(BaseModel):
     fields: Literal["auto", "summed", "separate"] = Field(
         "auto", description="Sum attribute embeddings or keep them apart; auto goes by the base."
     )
-    item_ids: bool | None = Field(
-        None, description="Embed item ids; by default, unless most impressions are of new items."
-    )
     max_history: int = Field(
         100, ge=1, le=10_000, description="Most recent clicks in a user's history."
     )

@@ -134,3 +134,14 @@ def test_an_epoch_that_wins_its_shortlist_and_loses_to_the_rest_is_not_kept():
         for ndcg, auc in [(0.088, 0.876), (0.089, 0.862)]
     )
     assert sound > overfitted
+
+
+def test_a_catalogue_that_is_too_large_gives_only_the_shortlists_figure(monkeypatch, tmp_path):
+    monkeypatch.setattr("deeptimestream.evaluation.catalogue._ROWS_FOR_ANY_LOG", 0)
+    found = dts.compare(
+        chains().log, tmp_path, bases="dnn", dynamics="jump", seeds=1, epochs=1, progress=False
+    )
+    test = found.results[1].test
+    assert test["ndcg_at_10"] is None and test["shortlist_ndcg"] > 0.5
+    assert found.recommendation.chosen_by == "shortlist_ndcg"
+    assert found.ranking_table().header[1:] == ["shortlist NDCG@10", "clicks ranked"]

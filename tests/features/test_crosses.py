@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import deeptimestream as dts
 from deeptimestream.cli import app
-from deeptimestream.units import DAY, HOUR, MINUTE
+from deeptimestream.units import DAY, MINUTE
 
 QUICK = {"base": "dnn", "epochs": 3, "refit": False, "progress": False}
 
@@ -58,7 +58,7 @@ def test_a_count_by_user_and_context_finds_where_each_user_clicks():
     assert crossed.metrics["test"]["auc"] > 0.75 > 0.6 > without.metrics["test"]["auc"]
 
 
-def test_news_is_scored_by_counts_and_not_by_ids():
+def test_news_is_counted_by_author_and_a_steady_catalogue_is_not():
     rng, rows = random.Random(0), []
     for step in range(3_000):
         story = step // 20 + rng.randrange(3)
@@ -71,15 +71,9 @@ def test_news_is_scored_by_counts_and_not_by_ids():
         rows.append(event(f"u{rng.randrange(30)}", f"s{story}", T0 + step * MINUTE, **more))
     log = dts.read_events(table(rows), context=["device"], item_columns=["author", "category"])
     model = dts.train(log, **QUICK)
-    assert not model.spec.item_ids
     assert added(model) == [("item:author",), ("user", "item:author")]
-    asked = [rows[5] | {"timestamp": T0 + HOUR}]
-    before = logits(model, asked)
-    model.network.embeddings.tables["item_id"].weight.data[1:] += 1
-    assert logits(model, asked) == before
-    assert dts.train(log, item_ids=True, **QUICK).spec.item_ids
     steady = random_model(World([row | {"item_id": row["author"]} for row in rows]).log)
-    assert steady.spec.item_ids and not added(steady)
+    assert not added(steady)
 
 
 def test_the_option_adds_up_and_passes_to_a_model_that_starts_from_this_one(tmp_path):

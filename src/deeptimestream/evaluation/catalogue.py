@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deeptimestream.evaluation.metrics import TOP, rank_metrics
-from deeptimestream.evaluation.record import SHORTLIST_NDCG, Metrics
+from deeptimestream.evaluation.record import CATALOGUE_FIGURES, SHORTLIST_NDCG, Metrics
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.nn.network import feature_spec
@@ -24,9 +24,8 @@ from deeptimestream.storage.arrays import Array, ranges
 Score = Callable[[Candidates], Array]  # one for each row
 
 MOST_CLICKS, FEWEST_CLICKS = 2_000, 100
-ROWS_AN_EVENT = (
-    120  # clicks × items, for each event of the log, so that the cost follows training's
-)
+# Bounds on clicks × items, to keep the cost below training's. A large log needs few epochs.
+_ROWS_AN_EVENT, _ROWS_AN_EVENT_IF_LARGE, _ROWS_FOR_ANY_LOG = 120, 4, 25_000_000
 SHORTLIST = 100
 _DRAWS, _SHARES = 1024, Shares(trending=0.3, own=0.1, paired=0.6)  # the commonest are the shortlist
 _FIRST_ITEMS = 64  # of the others; each round then doubles their number
@@ -42,20 +41,25 @@ class CatalogueRanking:
     known_before: Array  # [clicks]; the catalogue is the items with an event before this
     first_seen: Array  # [items]
     shortlist: Array  # keys of a click and an item, in order
+    is_whole: bool  # or else the catalogue is too large, and only the shortlist is ranked
 
     @classmethod
     def of(cls, dataset: Dataset, samples: Samples) -> "CatalogueRanking":
         """From clicks with sampled negatives."""
         random, first_seen = np.random.default_rng(0), dataset.first_seen
-        affordable = ROWS_AN_EVENT * len(dataset.log) // int((first_seen < NEVER).sum())
-        size = min(max(affordable, FEWEST_CLICKS), MOST_CLICKS)
+        events, items = len(dataset.log), int((first_seen < NEVER).sum())
+        affordable = (_ROWS_FOR_ANY_LOG + _ROWS_AN_EVENT_IF_LARGE * events) // items
+        size = min(max(_ROWS_AN_EVENT * events // items, FEWEST_CLICKS), affordable, MOST_CLICKS)
+        size = size if (is_whole := size >= FEWEST_CLICKS) else MOST_CLICKS
         rows = np.flatnonzero(samples.label)
         rows = np.sort(random.choice(rows, min(size, len(rows)), replace=False))
         clicks, _, weight, *_ = samples.take(rows)
         before = clicks.time if clicks.as_of is None else clicks.as_of
         if dataset.settings.protocol == "paper":
             before = np.full(len(rows), NEVER)
-        return cls(clicks, weight, before, first_seen, _shortlist(dataset, clicks, random))
+        return cls(
+            clicks, weight, before, first_seen, _shortlist(dataset, clicks, random), is_whole
+        )
 
     def shortlist_metrics(self, score: Score) -> Metrics:
         """NDCG@10 if only the shortlist were scored: cheap enough for every epoch.
@@ -70,9 +74,11 @@ class CatalogueRanking:
         return {SHORTLIST_NDCG: metrics["ndcg_at_10"]}
 
     def metrics(self, score: Score) -> Metrics:
-        return rank_metrics(*self.ranks(score), self.weight) | {
-            "ranked_clicks": len(self.clicks.user)
-        }
+        if self.is_whole:
+            figures = rank_metrics(*self.ranks(score), self.weight)
+        else:
+            figures = dict.fromkeys(CATALOGUE_FIGURES) | self.shortlist_metrics(score)
+        return figures | {"ranked_clicks": len(self.clicks.user)}
 
     def ranks(self, score: Score) -> tuple[Array, Array]:
         """For each click, how many other items score above it, and how many tie with it."""

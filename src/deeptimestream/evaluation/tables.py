@@ -1,6 +1,6 @@
 """Figures as text, for the terminal and for the report alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from deeptimestream.evaluation.record import (
@@ -83,7 +83,9 @@ def ranking_table(
     parts: Mapping[str, Metrics], labelled: bool, marked: str | None = None
 ) -> TextTable | None:
     """The figures of whole lists: requests or the catalogue. None if no part has any."""
-    names = REQUEST_FIGURES if labelled else CATALOGUE_FIGURES
+    names: Sequence[str] = REQUEST_FIGURES if labelled else CATALOGUE_FIGURES
+    if any(SHORTLIST_NDCG in metrics for metrics in parts.values()):
+        names = (SHORTLIST_NDCG,)
     count, counted = ("requests", "requests") if labelled else ("ranked_clicks", "clicks ranked")
     rows = [
         [part, *metric_cells(of, names), number(of[count], ",")]

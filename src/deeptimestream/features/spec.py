@@ -95,7 +95,6 @@ class FeatureSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")
 
     fields: dict[str, tuple[FieldSpec, ...]]  # by embedding table
-    item_ids: bool = True  # or else every item has the unknown id's embedding
     separate_fields: bool  # an embedding for each field, or else their sum for each table
     counters: tuple[CounterSpec, ...]
     pairs: PairSpec | None = None  # item-to-item streams, whose features follow the counters'

@@ -44,8 +44,7 @@ def feature_spec(
 ) -> FeatureSpec:
     """The spec of a new model with these settings, or the one that format 1 left unsaid.
 
-    With `new_items`, most impressions will be of items that training has not seen. The items'
-    counts then stand in for their ids, on which training would lean in vain.
+    With `new_items`, most impressions will be of items that training has not seen.
     """
     needs = needs_of(settings, custom)
     new_items = new_items and needs.counts and settings.item_stream and not format_1
@@ -60,7 +59,6 @@ def feature_spec(
     separate = {"auto": needs.separate_fields, "separate": True, "summed": False}[settings.fields]
     return FeatureSpec(
         fields=fields_of(vocabularies),
-        item_ids=not new_items if settings.item_ids is None else settings.item_ids,
         separate_fields=separate and not format_1,
         counters=tuple(
             c for c in counters if needs.counts and (c.is_personal or settings.item_stream)

@@ -130,7 +130,7 @@ def _shares(
     context = None
     if (vocabulary := dataset.vocabularies.get("context")) is not None:
         context = vocabulary.encode(vocabulary.missing(len(item)))
-    rows = Candidates(np.full(len(item), user), item, time, context)  # a request at each time
+    rows = Candidates(np.full(len(item), user), item, time, context)
     scores = score_rows(network, dataset.feature_store(network.spec), rows).reshape(len(times), -1)
 
     exists = dataset.first_seen[items] < times[:, None]

@@ -88,7 +88,7 @@ def ranking_sections(
         "Within each request that has a click and a non-click."
         if labelled
         else "Where the clicked item ranks in the whole catalogue of its moment, with no item "
-        "hidden, for a fixed sample of clicks."
+        "hidden, for a fixed sample of clicks. A very large catalogue gives way to a shortlist."
     )
     table = ranking_table(parts, labelled, marked)
     return [] if table is None else [Section("The top of the list", text, table)]

@@ -100,8 +100,6 @@ def as_batch(store: FeatureStore, features: Features, clicked: Array | None = No
 
 
 def token_bags(store: FeatureStore, bags: dict[str, Bags]) -> dict[str, TokenBags]:
-    if not store.spec.item_ids:
-        bags = bags | {"item_id": bags["item_id"]._replace(rows=0 * bags["item_id"].rows)}
     if store.spec.separate_fields:
         bags = {name: store.entities.vocabularies[name].by_field(b) for name, b in bags.items()}
     return {name: TokenBags(*map(from_numpy, each)) for name, each in bags.items()}

@@ -111,10 +111,9 @@ class Proposal:
         """[rows, 1], to add to the logits of these items in these rows."""
         source, query = self.source, self.query[rows]
         shares, (start, end) = self.shares[query], (each[query] for each in self.trend)
-        below = (
-            search_sorted(source.trend_keys, source.trend_key(item, at)) for at in (start, end)
-        )
-        chance = shares[:, 0] * -np.subtract(*below) / np.maximum(end - start, 1)
+        keys = source.trend_key(item, start), source.trend_key(item, end)
+        first, last = (search_sorted(source.trend_keys, each) for each in keys)
+        chance = shares[:, 0] * (last - first) / np.maximum(end - start, 1)
         low, high = (each[query] for each in self.own)
         own = _count(source.clicks.item, low, high, frozen(item, np.int32))
         chance += shares[:, 1] * own / np.maximum(high - low, 1)

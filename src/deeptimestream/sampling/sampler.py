@@ -240,9 +240,9 @@ class BatchSampler:
 
     def _augment(self, rows: Candidates, random: np.random.Generator) -> Candidates:
         """Show the model what production will: unknown ids, and feeds that have stopped."""
-        run = (
-            np.cumsum(changes(np.maximum(rows.user, UNKNOWN) if self.spec.slate else rows.user)) - 1
-        )
+        # A request with no user has a code for each row, and must fare as one.
+        user = np.maximum(rows.user, UNKNOWN) if self.spec.slate else rows.user
+        run = np.cumsum(changes(user)) - 1
         draw, staleness, weeks = random.random((3, run.max(initial=0) + 1))
         if self.spec.slate:  # or the requests of two users who become unknown might merge
             rows = rows.with_request_keys()

@@ -60,16 +60,7 @@ def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Ar
     scores = columns.zeros(len(log), np.float64, network.spec.marks.objectives)
     blocks = columns.blocks(len(log))
     if network.spec.slate:
-        check_requests(log, np.broadcast_to(True, len(log)))
-        in_order = rows._replace(context=None).take(order)
-        visitor = np.where(in_order.user == log.anonymous, -1 - order, in_order.user)
-        in_order, keys = (
-            in_order._replace(user=visitor).with_request_keys(),
-            np.empty(len(log), int),
-        )
-        keys[order] = in_order.request
-        rows = rows._replace(request=keys)
-        blocks = in_order.blocks([block.start for block in blocks], whole_requests=True)
+        rows, blocks = _in_whole_requests(log, rows, order, blocks)
     for block in blocks:
         some = rows.take(index := order[block])
         user, users = _with_own_values(codes["user"][some.user], "user", log, index, entities)
@@ -78,6 +69,19 @@ def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Ar
         some = some._replace(user=user, item=item)
         scores[index] = score_objectives(network, replace(store, entities=view), some)
     return scores
+
+
+def _in_whole_requests(
+    log: EventLog, rows: Candidates, order: Array, blocks: list[slice]
+) -> tuple[Candidates, list[slice]]:
+    """`rows` with a key for every request, and blocks of `order` that split none."""
+    check_requests(log, np.broadcast_to(True, len(log)))
+    ordered = rows._replace(context=None).take(order)
+    visitor = np.where(ordered.user == log.anonymous, -1 - order, ordered.user)
+    ordered, keys = ordered._replace(user=visitor).with_request_keys(), np.empty(len(log), int)
+    keys[order] = ordered.request
+    starts = [block.start for block in blocks]
+    return rows._replace(request=keys), ordered.blocks(starts, whole_requests=True)
 
 
 def _with_own_values(

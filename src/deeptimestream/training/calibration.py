@@ -22,22 +22,16 @@ def calibrate(network: Network, held_out: HeldOut, scores: Array) -> Array:
     """
     rows, weight = sample_rows(len(scores), _ROWS), held_out.samples.weight
     weight = np.ones(len(rows)) if weight is None else weight[rows]
-    shifts = np.array(
-        [
-            _shift(np.log(score / (1 - score)), samples.label[rows], weight)
-            for score, samples in zip(
-                scores[rows].clip(EPSILON, 1 - EPSILON).T, held_out.by_objective, strict=True
-            )
-        ],
-        np.float32,
-    )
+    some = scores[rows].clip(EPSILON, 1 - EPSILON)
+    objectives = zip(np.log(some / (1 - some)).T, held_out.by_objective, strict=True)
+    shifts = np.array([_shift(z, each.label[rows], weight) for z, each in objectives], np.float32)
     network.calibration.shift.add_(torch.tensor(shifts, device=network.device))
     odds = np.exp(shifts.astype(float))
     return store_for(len(scores)).map(lambda p: p * odds / (1 - p + p * odds), scores)
 
 
 def recalibrate(network: Network, learned: HeldOut, score: Score, known_items: int) -> None:
-    """On rows that `network` has just learned. Only its first `known_items` rows are older.
+    """On rows that `network` has just learned. It had `known_items` id embeddings before.
 
     A few steps leave the mean score well off. The items that were new to those rows are scored as
     unknown, since as many of the next rows' will be.

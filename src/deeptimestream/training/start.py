@@ -23,7 +23,6 @@ from deeptimestream.units import format_time
 _FIXED = ("base", "embedding_size", "fields", "history", "slate", "split", "protocol")
 _INHERITED = (
     *_FIXED,
-    "item_ids",
     "item_pairs",
     "counts",
     "max_history",
@@ -54,8 +53,6 @@ def inherit_custom(base: Model, given: CustomModules) -> CustomModules:
 def inherit_settings(base: Model, given: dict[str, Any]) -> Settings:
     names = [*_INHERITED, *(() if given.keys() & _DATES else _DATES)]
     settings = Settings.of(**{name: getattr(base.settings, name) for name in names} | given)
-    if settings.item_ids not in (None, base.spec.item_ids):
-        raise InputError(f"--init-from has item_ids = {base.spec.item_ids}. Leave out that option.")
     for name in _FIXED:
         if (ours := getattr(settings, name)) != (theirs := getattr(base.settings, name)):
             raise InputError(
@@ -81,7 +78,6 @@ def spec_for(
     if base is None:
         return spec
     kept = [
-        "item_ids",
         "separate_fields",
         *["counters", "pairs", "history_modes"] * (base.network.stream is not None),
     ]
