@@ -97,8 +97,8 @@ def test_predict_and_rank_give_each_objective(ads, folder, tmp_path):
 @pytest.mark.parametrize("kind", ["ads", "shop"])
 def test_compare_tests_on_the_rows_of_train(kind, tmp_path):
     world = world_of(kind)
-    options = QUICK | {"bases": world.settings["base"], "dynamics": "jump", "seeds": 1}
-    results = dts.compare(world.read(world.old), tmp_path, **options).results
+    options = {"bases": world.settings["base"], "dynamics": "jump", "seeds": 1, "epochs": 1}
+    results = dts.compare(world.read(world.old), tmp_path, progress=False, **options).results
     assert results[-1].test["auc"] == pytest.approx(world.trained.metrics["test"]["auc"], abs=1e-4)
 
 

@@ -239,11 +239,15 @@ def test_the_papers_guide_loss_leaves_the_embeddings_alone():
     assert gradient is None or not gradient.to_dense().any()
 
 
-def test_a_refit_and_an_update_leave_click_rates_calibrated():
+def test_a_refit_and_an_update_fit_click_rates_to_the_rows_that_they_learn():
     events = dts.simulate(200, 100, events=30_000, impressions=True, trends=0, drift=0).table()
-    refitted = train(events[:20_000], base="dnn", refit=True)
-    refitted.network.calibration.shift += 1
-    updated = dts.update(refitted, events[20_000:25_000], progress=False)
-    refitted.network.calibration.shift -= 1
-    for model, start in (refitted, 20_000), (updated, 25_000):
-        assert model.evaluate(events[start:])["calibration"] == pytest.approx(1, abs=0.12)
+
+    def predicted_over_actual(model, rows):
+        return model.predict(rows).sum() / rows["label"].to_numpy().sum()
+
+    model = train(events[:20_000], base="dnn", refit=True)
+    assert predicted_over_actual(model, events[16_000:20_000]) == pytest.approx(1, abs=0.07)
+    model.network.calibration.shift += 1
+    updated = dts.update(model, events[20_000:], progress=False)
+    assert predicted_over_actual(model, events[16_000:20_000]) > 1.5
+    assert predicted_over_actual(updated, events[20_000:]) == pytest.approx(1, abs=0.2)

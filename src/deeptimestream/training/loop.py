@@ -200,7 +200,11 @@ class _Loop:
     def _is_best(self, metrics: Metrics, earlier: list[Metrics]) -> bool:
         labelled = self.sampler.dataset.label is not None
         name = deciding_metric(self.sampler.settings, labelled, [metrics, *earlier])
-        return all(merit(metrics, name) > merit(other, name) for other in earlier)
+
+        def standing(each: Metrics) -> tuple[float, float]:
+            return merit(each, name), merit(each, "log_loss")  # ranks tie where a task is easy
+
+        return all(standing(metrics) > standing(other) for other in earlier)
 
     def _save(self) -> None:
         if self.run.checkpoints:
