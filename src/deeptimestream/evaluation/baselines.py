@@ -48,7 +48,8 @@ def baselines(valid: HeldOut) -> list[Baseline]:
         [own_items(dataset, mode) for mode in range(len(_time_scales(dataset)))],
         [covisitation(dataset, number) for number in range(len(PairSpec().features))],
     ]
-    best = [max(each, key=_merit_on(valid)) for each in tuned]
+    merit = _merit_on(valid)
+    best = [max(each, key=merit) for each in tuned]
     return [overall_popularity(dataset), best[0], item_counts_model(dataset), *best[1:]]
 
 
@@ -171,9 +172,8 @@ def _unless_faded(counts: Array) -> Array:
 
 
 def _clicks(dataset: Dataset, rows: Candidates, mode: int) -> Array:
-    return _in_chunks(lambda some: _unless_faded(next(_readings(dataset, some))[1].sums[:, mode]))(
-        rows
-    )
+    sums = (next(_readings(dataset, chunk))[1].sums[:, mode] for chunk in _chunks(rows))
+    return np.concatenate(list(map(_unless_faded, sums)))
 
 
 def _features(dataset: Dataset, rows: Candidates) -> Tensor:

@@ -13,7 +13,7 @@ VALID_FIGURES = ("gauc", "auc", "log_loss", SHORTLIST_NDCG, "request_auc")
 CATALOGUE_FIGURES = ("ndcg_at_10", "recall_at_10", "mrr")
 REQUEST_FIGURES = ("request_auc", "request_ndcg", "request_mrr")
 # The other metrics are counts.
-FIGURES = (*VALID_FIGURES[:4], "calibration", *CATALOGUE_FIGURES, *REQUEST_FIGURES)
+FIGURES = {*VALID_FIGURES, "calibration", *CATALOGUE_FIGURES, *REQUEST_FIGURES}
 
 
 class Epoch(BaseModel):

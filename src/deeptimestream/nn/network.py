@@ -47,11 +47,10 @@ def feature_spec(
     With `new_items`, most impressions will be of items that training has not seen.
     """
     needs = needs_of(settings, custom)
-    new_items = new_items and needs.counts and settings.item_stream and not format_1
     if format_1:
         counters = counters_for(vocabularies, labelled, marks, FORMAT_1_COUNTERS)
     else:
-        crosses = crosses_for(settings.counts, vocabularies, new_items)
+        crosses = crosses_for(settings.counts, vocabularies, new_items and settings.item_stream)
         if not settings.item_stream and any(keys[0] != "user" for keys in crosses):
             raise InputError("With --no-item-stream, every entry of --counts needs the key user.")
         counters = counters_for(vocabularies, labelled, marks, crosses=crosses)

@@ -33,14 +33,10 @@ class Candidates(NamedTuple):
         """The queries, and the number of each row's."""
         as_of = self.time if self.as_of is None else self.as_of
         is_first = changes(*(c for c in (self.user, self.time, as_of, self.tie) if c is not None))
-        first = np.flatnonzero(is_first)
-        user, tie = (
-            np.maximum(self.user[first], UNKNOWN),
-            0 if self.tie is None else self.tie[first],
-        )
-        return Queries(user, self.time[first], as_of[first], tie, self.phase), np.cumsum(
-            is_first
-        ) - 1
+        first, query = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+        user = np.maximum(self.user[first], UNKNOWN)
+        tie = 0 if self.tie is None else self.tie[first]
+        return Queries(user, self.time[first], as_of[first], tie, self.phase), query
 
     def requests(self) -> Array:
         """For each row, the first row of its request. Rows are in order of user and time."""
