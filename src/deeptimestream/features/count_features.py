@@ -7,7 +7,7 @@ import numpy as np
 from deeptimestream.errors import InputError
 from deeptimestream.features.counter import NEVER, Reading
 from deeptimestream.ops.cpu.modes import wave
-from deeptimestream.ops.cpu.simd import LANES, if_above, kernel, load, log, store
+from deeptimestream.ops.cpu.simd import WIDE, if_above, kernel, load_wide, log, store
 from deeptimestream.ops.modes import Modes
 from deeptimestream.storage.arrays import Array, frozen
 from deeptimestream.units import DAY, MINUTE
@@ -25,9 +25,9 @@ def feature_count(modes: Modes) -> int:
 
 
 def check_modes(modes: Modes) -> None:
-    if feature_count(modes) > LANES:
+    if feature_count(modes) > WIDE:
         raise InputError(
-            f"A counter has at most {LANES - AGE_FEATURES} time scales and periods together."
+            f"A counter has at most {WIDE - AGE_FEATURES} time scales and periods together."
         )
     if modes.periods and modes.rhythm_memory not in modes.time_scales:
         raise InputError("A counter's rhythm memory must be one of its time scales.")
@@ -85,15 +85,20 @@ def _write(
     turned, ages = np.empty_like(sums), decays + periods
     for query in range(len(now)):
         if first[query] != NEVER:
-            store(turned, query, 0, load(sums, query, 0) * wave(table, time[query]))
+            store(turned, query, 0, load_wide(sums, query, 0) * wave(table, time[query]))
     for query in range(len(now)):
         if first[query] != NEVER:
             sums[query, ages] = max(now[query] - last[query], 0) * (1 / MINUTE)
             sums[query, ages + 1] = max(now[query] - first[query], 0) * (1 / MINUTE)
     for query in range(len(now)):
         if first[query] != NEVER:
-            counts = load(sums, query, 0)  # a periodic mode may be negative, and has no log
-            store(out, query, column, log(1 + if_above(counts, 0, counts, 0)) * load(scales, 0, 0))
+            counts = load_wide(sums, query, 0)  # a periodic mode may be negative, and has no log
+            store(
+                out,
+                query,
+                column,
+                log(1 + if_above(counts, 0, counts, 0)) * load_wide(scales, 0, 0),
+            )
             share = RHYTHM_PRIOR / (RHYTHM_PRIOR + sums[query, rhythm])
             for period in range(periods):
                 mode = decays + 2 * period

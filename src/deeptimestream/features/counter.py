@@ -9,21 +9,21 @@ import numpy as np
 from deeptimestream.ops.cpu.modes import decay, wave
 from deeptimestream.ops.cpu.search import bisect, bisect_each
 from deeptimestream.ops.cpu.simd import (
-    LANES,
+    WIDE,
     Lanes,
     accumulate,
     inline,
     kernel,
-    load,
+    load_wide,
     prefetch,
-    splat,
+    splat_wide,
     store,
 )
 from deeptimestream.ops.modes import DEFAULT_MODES, Modes
 from deeptimestream.storage.arrays import Array, changes, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
 
-STATE_WIDTH = LANES  # of a counter's sums: a mode in each lane, and then zeros
+STATE_WIDTH = WIDE  # of a counter's sums: a mode in each lane, and then zeros
 STRIDE = 16  # events between checkpoints: a read adds up fewer than this many
 NEVER = np.iinfo(np.int64).max
 _AHEAD = 4  # queries
@@ -147,11 +147,11 @@ def _state(
     time: Array, weight: Array, table: Array, checkpoints: Array, low: int, high: int, now: int
 ) -> Lanes:
     """Events `low` to `high`, newest first, until a checkpoint can stand for the rest."""
-    state = splat(0)
+    state = splat_wide(0)
     for event in range(high - 1, low - 1, -1):
         age = now - time[event]
         if event % STRIDE == STRIDE - 1 and age >= 0:
-            return state + decay(table, age) * load(checkpoints, event // STRIDE, 0)
+            return state + decay(table, age) * load_wide(checkpoints, event // STRIDE, 0)
         state += decay(table, age) * _jump(time, weight, table, event)
     return state
 

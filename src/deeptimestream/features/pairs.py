@@ -12,13 +12,13 @@ import numpy as np
 
 from deeptimestream.errors import InputError
 from deeptimestream.ops.cpu.simd import (
-    LANES,
+    WIDE,
     Lanes,
     accumulate,
     exp,
     inline,
     kernel,
-    load,
+    load_wide,
     prefetch,
     store,
 )
@@ -71,8 +71,8 @@ class PairSpec:
     scale: float = 8  # of a count, before its log is taken
 
     def __post_init__(self) -> None:
-        if len(self.features) > LANES:
-            raise InputError(f"There are at most {LANES} features of pairs.")
+        if len(self.features) > WIDE:
+            raise InputError(f"There are at most {WIDE} features of pairs.")
 
     @property
     def width(self) -> int:
@@ -214,8 +214,10 @@ def _add_visit(
             continue
         if overlap < 0:  # most visits have no candidate near them, and never need it
             overlap = _overlap(near, at, reach, before, tables[2])
-        decayed = exp(load(weights.rates, 0, 0) * max(now - time[max(at, other)], 0))
-        pair = load(weights.by_place, other - at + reach, 0) * load(weights.by_overlap, overlap, 0)
+        decayed = exp(load_wide(weights.rates, 0, 0) * max(now - time[max(at, other)], 0))
+        pair = load_wide(weights.by_place, other - at + reach, 0) * load_wide(
+            weights.by_overlap, overlap, 0
+        )
         accumulate(sums, tables[1, slot], 0, weight * pair * decayed)
 
 
@@ -238,10 +240,12 @@ def _add_pairs(
             slot, back = _slot(keys, near.source[source]), source - newest
             if keys[slot] != _FREE:
                 accumulate(
-                    sums, owner[slot], weights.rates.shape[1], load(weights.repeats, back, 0)
+                    sums, owner[slot], weights.rates.shape[1], load_wide(weights.repeats, back, 0)
                 )
             low, high = near.low[source], near.high[source]
-            weight = load(weights.by_source, back, 0) * load(weights.by_visits, high - low, 0)
+            weight = load_wide(weights.by_source, back, 0) * load_wide(
+                weights.by_visits, high - low, 0
+            )
             for each in range(low, high):
                 prefetch(rows, near.visit[min(each + _AHEAD, len(near.visit) - 1)], 0)
                 at = np.int64(near.visit[each])
@@ -249,5 +253,5 @@ def _add_pairs(
         for candidate in range(first[query], first[query + 1]):  # one that repeats was summed once
             if candidates[candidate] >= 0:
                 summed = owner[_slot(keys, candidates[candidate])]
-                for column in range(0, sums.shape[1], LANES):
-                    store(sums, candidate, column, load(sums, summed, column))
+                for column in range(0, sums.shape[1], WIDE):
+                    store(sums, candidate, column, load_wide(sums, summed, column))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deeptimestream.errors import InputError
-from deeptimestream.ops.cpu.simd import LANES
+from deeptimestream.ops.cpu.simd import WIDE
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import DAY, HOUR, MINUTE, SECOND, WEEK, YEAR
@@ -55,9 +55,9 @@ class Modes:
 
 
 def check_mode_count(count: int) -> None:
-    if count > LANES:
+    if count > WIDE:
         raise InputError(
-            f"{count} modes do not fit in the {LANES} lanes of a vector. Use fewer time scales "
+            f"{count} modes do not fit in the {WIDE} lanes of a vector. Use fewer time scales "
             "or periods: a period takes two."
         )
 

@@ -8,7 +8,7 @@ from deeptimestream.ops.cpu.buffers import floats
 from deeptimestream.ops.cpu.launch import array, run, split_windows
 from deeptimestream.ops.cpu.matmul import multiply
 from deeptimestream.ops.cpu.modes import decay, wave
-from deeptimestream.ops.cpu.simd import kernel, load, store, total
+from deeptimestream.ops.cpu.simd import kernel, load_wide, store, total
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.storage.arrays import Array
 
@@ -64,7 +64,7 @@ def _match(
             then = event_time[low + i]
             modes = decay(table, now[query] - then) * wave(table, time[query] - then) * scale
             store(response, i, 0, modes)
-            weights[offset[query] + i] = total(modes * load(mixture, 0, 0))
+            weights[offset[query] + i] = total(modes * load_wide(mixture, 0, 0))
         multiply(state, events[low : low + size].T, response, None)
         candidates = slice(first[query], first[query + 1])
         multiply(match[candidates], target[candidates], state, None)

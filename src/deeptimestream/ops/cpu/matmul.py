@@ -12,22 +12,14 @@ from numba.core import cgutils
 from numba.core.ccallback import CFunc
 
 from deeptimestream.ops.cpu.caching import keep_on_disk
-from deeptimestream.ops.cpu.simd import (
-    FLOAT,
-    FLOATS,
-    LANES,
-    WIDE_REGISTERS,
-    broadcast,
-    call,
-    intrinsic,
-    lanes_below,
-    masked_load,
-    masked_store,
-)
+from deeptimestream.ops.cpu.processor import REGISTER_LANES, REGISTERS
+from deeptimestream.ops.cpu.simd import intrinsic
+from deeptimestream.ops.cpu.vector_ir import FLOAT, broadcast, floats, lanewise_call, load, store
 
-# For a block that is so many vectors wide, the rows that fit in the registers.
-_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if WIDE_REGISTERS else {1: 6}
+# For a block that is so many registers wide, the rows that fit beside a row of `b`.
+_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
 _WIDEST = max(_BLOCK_ROWS)
+_NARROW = 0  # in place of a width: the whole result is narrower than a register
 _SYMBOL = "deeptimestream_multiply"
 _WORD = ir.IntType(64)
 # Addresses and strides in bytes: out, out's row, start, start's row, a, a's row, a's column, b,
@@ -37,45 +29,54 @@ _ARGUMENTS = 12
 
 def _emit_block(builder: Any, arguments: list[Any], column: Any, vectors: int) -> None:
     out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k, n = arguments
-    columns = [builder.add(column, _WORD(LANES * vector)) for vector in range(vectors)]
-    masks = [None] * (vectors - 1) + [lanes_below(builder, builder.sub(n, columns[-1]))]
-    cells = list(zip(columns, masks, strict=True))
+    columns = [builder.add(column, _WORD(REGISTER_LANES * v)) for v in range(max(vectors, 1))]
+    count = n if vectors == _NARROW else None
+    if count is None:
+        # The last vector moves left to end with the row, so that no load or store needs a mask.
+        last = builder.sub(n, _WORD(REGISTER_LANES))
+        columns[-1] = builder.select(builder.icmp_signed("<", columns[-1], last), columns[-1], last)
 
     def at(base: Any, row: Any, stride: Any, column: Any) -> Any:
         address = builder.inttoptr(base, ir.IntType(8).as_pointer())
         address = builder.gep(address, [builder.mul(row, stride)])
         return builder.gep(builder.bitcast(address, FLOAT.as_pointer()), [column])
 
-    height, last = _BLOCK_ROWS[vectors], builder.sub(m, _WORD(1))
+    def row_of(base: Any, row: Any, stride: Any) -> list[Any]:
+        return [load(builder, at(base, row, stride, c), REGISTER_LANES, count) for c in columns]
+
+    height, last, zero = (
+        _BLOCK_ROWS[len(columns)],
+        builder.sub(m, _WORD(1)),
+        floats(REGISTER_LANES)(0.0),
+    )
     with cgutils.for_range_slice(builder, _WORD(0), m, _WORD(height)) as (top, _):
         # Rows past the end repeat the last row: the same result is stored twice, with no tail loop.
         rows = [builder.add(top, _WORD(row)) for row in range(height)]
         rows = [builder.select(builder.icmp_signed("<", row, m), row, last) for row in rows]
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in cells] for _ in rows]
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
         with builder.if_then(builder.icmp_signed("!=", start, _WORD(0))):
             for row, line in zip(rows, sums, strict=True):
-                for (left, mask), total in zip(cells, line, strict=True):
-                    builder.store(
-                        masked_load(builder, at(start, row, start_row, left), mask), total
-                    )
+                for first, total in zip(row_of(start, row, start_row), line, strict=True):
+                    builder.store(first, total)
         a_rows = [builder.add(a, builder.mul(row, a_row)) for row in rows]
         with cgutils.for_range(builder, k) as step:
-            right = [masked_load(builder, at(b, step.index, b_row, c), mask) for c, mask in cells]
+            right = row_of(b, step.index, b_row)
             for row, line in zip(a_rows, sums, strict=True):
-                x = broadcast(builder, builder.load(at(row, step.index, a_column, _WORD(0))))
+                x = builder.load(at(row, step.index, a_column, _WORD(0)))
+                x = broadcast(builder, x, REGISTER_LANES)
                 for y, total in zip(right, line, strict=True):
-                    product = call(builder, "fmuladd.v16f32", FLOATS, x, y, builder.load(total))
+                    product = lanewise_call(builder, "fmuladd", x, y, builder.load(total))
                     builder.store(product, total)
         for row, line in zip(rows, sums, strict=True):
-            for (left, mask), total in zip(cells, line, strict=True):
-                masked_store(builder, builder.load(total), at(out, row, out_row, left), mask)
+            for left, total in zip(columns, line, strict=True):
+                store(builder, builder.load(total), at(out, row, out_row, left), count)
 
 
 @intrinsic
 def _block(_: Any, arguments: Any, column: Any, vectors: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         unpacked = cgutils.unpack_tuple(builder, args[0])
-        for width in _BLOCK_ROWS:
+        for width in _NARROW, *_BLOCK_ROWS:
             with builder.if_then(builder.icmp_signed("==", args[2], _WORD(width))):
                 _emit_block(builder, unpacked, args[1], width)
 
@@ -84,11 +85,11 @@ def _block(_: Any, arguments: Any, column: Any, vectors: Any) -> Any:
 
 def _multiply(out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k, n):  # type: ignore[no-untyped-def]
     arguments = out, out_row, start, start_row, a, a_row, a_column, b, b_row, m, k, n
-    column, left = 0, (n + LANES - 1) // LANES
-    while left:
+    column, left = 0, (n + REGISTER_LANES - 1) // REGISTER_LANES
+    while left:  # the last block has two vectors or more, if the row has, since they may overlap
         vectors = left if left <= _WIDEST else min(_WIDEST, (left + 1) // 2)
-        _block(arguments, column, vectors)
-        column, left = column + vectors * LANES, left - vectors
+        _block(arguments, column, vectors if n >= REGISTER_LANES else _NARROW)
+        column, left = column + vectors * REGISTER_LANES, left - vectors
 
 
 # Compiled once and linked by name, so that its callers do not each compile it again.

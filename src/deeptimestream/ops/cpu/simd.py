@@ -1,7 +1,8 @@
-"""A vector of 16 floats for Numba kernels.
+"""Vectors of floats for Numba kernels.
 
 Numba's loop vectoriser has no `exp` and does not keep tiles in registers, so kernels say what they
-mean. LLVM maps the vector onto whatever the processor has: AVX-512, AVX2 or NEON.
+mean. A loop over columns takes `LANES` at a time, which suits the processor. A value for each mode
+takes a `WIDE` vector, which is the same everywhere.
 """
 
 import math
@@ -13,17 +14,15 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from deeptimestream.ops.constants import EXP_LIMIT
+from deeptimestream.ops.cpu import vector_ir
 from deeptimestream.ops.cpu.caching import keep_on_disk
+from deeptimestream.ops.cpu.processor import REGISTER_LANES
+from deeptimestream.ops.cpu.vector_ir import FLOAT, INT, broadcast, call, ints, lanewise_call
 
-LANES = 16
-FLOAT, INT = ir.FloatType(), ir.IntType(32)
-FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-
-WIDE_REGISTERS = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+LANES, WIDE = max(REGISTER_LANES, 8), 16
 
 Lanes = Any  # a vector, inside a kernel
 
@@ -45,75 +44,40 @@ def intrinsic(function: Callable[..., Any]) -> Any:
 
 
 class Vector(types.Type):
-    pass
-
-
-VECTOR = Vector("Vector")
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Vector{lanes}")
+        self.lanes = lanes
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, vector_ir.floats(kind.lanes))
 
 
-def call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
-    """Emit a call of the LLVM intrinsic `name`."""
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
-    return builder.call(function, args, fastmath=flags)
-
-
-def broadcast(builder: Any, scalar: Any) -> Any:
-    undefined = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-    first = builder.insert_element(undefined, scalar, INT(0))
-    return builder.shuffle_vector(first, undefined, INTS([0] * LANES))
-
-
-def lanes_below(builder: Any, count: Any) -> Any:
-    count = broadcast(builder, builder.trunc(count, INT))
-    return builder.icmp_signed("<", INTS(list(range(LANES))), count)
-
-
-def masked_load(builder: Any, pointer: Any, mask: Any | None) -> Any:
-    pointer = builder.bitcast(pointer, FLOATS.as_pointer())
-    if mask is None:
-        return builder.load(pointer, align=4)
-    return call(builder, "masked.load.v16f32.p0", FLOATS, pointer, INT(4), mask, FLOATS(0.0))
-
-
-def masked_store(builder: Any, value: Any, pointer: Any, mask: Any | None) -> None:
-    pointer = builder.bitcast(pointer, FLOATS.as_pointer())
-    if mask is None:
-        builder.store(value, pointer, align=4)
-    elif WIDE_REGISTERS:
-        call(builder, "masked.store.v16f32.p0", ir.VoidType(), value, pointer, INT(4), mask)
-    else:  # without AVX-512 a masked store is slow, so whole vectors go around it
-        with builder.if_else(builder.extract_element(mask, INT(LANES - 1))) as (whole, part):
-            with whole:
-                masked_store(builder, value, pointer, None)
-            with part:
-                call(builder, "masked.store.v16f32.p0", ir.VoidType(), value, pointer, INT(4), mask)
-
-
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    if kind == VECTOR:
-        return value
-    return broadcast(builder, context.cast(builder, value, kind, types.float32))
+def _vector_among(*kinds: Any) -> Vector | None:
+    """None, which Numba reports as a typing error, if there is none or their lengths differ."""
+    vectors = {kind for kind in kinds if isinstance(kind, Vector)}
+    return vectors.pop() if len(vectors) == 1 else None
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Code generation for `emit`, with any scalar arguments broadcast."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(args, signature.args, strict=True)
-        return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
+        def as_vector(value: Any, kind: Any) -> Any:
+            if isinstance(kind, Vector):
+                return value
+            value = context.cast(builder, value, kind, types.float32)
+            return broadcast(builder, value, signature.return_type.lanes)
+
+        return emit(builder, *map(as_vector, args, signature.args))
 
     return generate
 
 
 def _define(function: Any, instruction: str) -> None:
-    type_callable(function)(lambda _: lambda a, b: VECTOR if VECTOR in (a, b) else None)
+    type_callable(function)(lambda _: lambda a, b: _vector_among(a, b))
     emit = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *kinds)(emit)
@@ -125,32 +89,56 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
-    """Where `matrix[row, column:]` starts, and which lanes lie inside the row."""
+    """Where `matrix[row, column:]` starts, and its length."""
     matrix = context.make_array(signature.args[0])(context, builder, args[0])
     row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
     stride, width = builder.extract_value(matrix.strides, 0), builder.extract_value(matrix.shape, 1)
     pointer = builder.gep(
         cgutils.pointer_add(builder, matrix.data, builder.mul(row, stride)), [column]
     )
-    return pointer, lanes_below(builder, builder.sub(width, column))
+    return pointer, builder.sub(width, column)
 
 
-@intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`matrix[row, column : column + 16]`, with zeros past the end of the row."""
+def _loader(lanes: int) -> Any:
+    def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+        """`matrix[row, column : column + lanes]`, with zeros past the end of the row."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return masked_load(builder, *_address(context, builder, signature, args))
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer, count = _address(context, builder, signature, args)
+            return vector_ir.load(builder, pointer, lanes, count)
 
-    return VECTOR(matrix, row, column), generate
+        return Vector(lanes)(matrix, row, column), generate
+
+    return intrinsic(load)
+
+
+def _splatter(lanes: int) -> Any:
+    def splat(_: Any, value: Any) -> Any:
+        return Vector(lanes)(value), _lanewise(lambda builder, value: value)
+
+    return intrinsic(splat)
+
+
+load, load_wide = _loader(LANES), _loader(WIDE)
+splat, splat_wide = _splatter(LANES), _splatter(WIDE)
 
 
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        masked_store(builder, args[3], *_address(context, builder, signature, args))
+        vector_ir.store(builder, args[3], *_address(context, builder, signature, args))
 
-    return types.void(matrix, row, column, VECTOR), generate
+    return types.void(matrix, row, column, value), generate
+
+
+@intrinsic
+def accumulate(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, count = _address(context, builder, signature, args)
+        known = vector_ir.load(builder, pointer, value.lanes, count)
+        vector_ir.store(builder, builder.fadd(known, args[3], flags=["contract"]), pointer, count)
+
+    return types.void(matrix, row, column, value), generate
 
 
 @intrinsic
@@ -159,31 +147,26 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = _address(context, builder, signature, args)[0]
+        pointer = builder.bitcast(pointer, FLOAT.as_pointer())
         call(builder, "prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
 
     return types.void(matrix, row, column), generate
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
-    return VECTOR(value), _lanewise(lambda builder, value: value)
-
-
-@intrinsic
 def total(_: Any, x: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        name = "vector.reduce.fadd.v16f32"
-        return call(builder, name, FLOAT, FLOAT(-0.0), x, flags=("reassoc",))
-
-    return types.float32(x), _lanewise(emit)
+    name = f"vector.reduce.fadd.v{x.lanes}f32"
+    return types.float32(x), _lanewise(
+        lambda builder, x: call(builder, name, FLOAT, FLOAT(-0.0), x, flags=("reassoc",))
+    )
 
 
 @intrinsic
 def largest(_: Any, x: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        return call(builder, "vector.reduce.fmax.v16f32", FLOAT, x, flags=("nnan",))
-
-    return types.float32(x), _lanewise(emit)
+    name = f"vector.reduce.fmax.v{x.lanes}f32"
+    return types.float32(x), _lanewise(
+        lambda builder, x: call(builder, name, FLOAT, x, flags=("nnan",))
+    )
 
 
 @intrinsic
@@ -191,35 +174,40 @@ def if_above(_: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", x, limit), then, otherwise)
 
-    return VECTOR(x, limit, then, otherwise), _lanewise(emit)
+    vector = _vector_among(x, limit, then, otherwise)
+    return vector and (vector(x, limit, then, otherwise), _lanewise(emit))
 
 
 @intrinsic
 def sqrt(_: Any, x: Any) -> Any:
-    return VECTOR(x), _lanewise(lambda builder, x: call(builder, "sqrt.v16f32", FLOATS, x))
+    return x(x), _lanewise(lambda builder, x: lanewise_call(builder, "sqrt", x))
 
 
 @intrinsic
 def _round(_: Any, x: Any) -> Any:
-    return VECTOR(x), _lanewise(lambda builder, x: call(builder, "rint.v16f32", FLOATS, x))
+    return x(x), _lanewise(lambda builder, x: lanewise_call(builder, "rint", x))
 
 
 @intrinsic
 def _power_of_two(_: Any, exponent: Any) -> Any:
-    def emit(builder: Any, exponent: Any) -> Any:
-        biased = builder.add(builder.fptosi(exponent, INTS), INTS([127] * LANES))
-        return builder.bitcast(builder.shl(biased, INTS([23] * LANES)), FLOATS)
+    bias, mantissa = ints([127] * exponent.lanes), ints([23] * exponent.lanes)
 
-    return VECTOR(exponent), _lanewise(emit)
+    def emit(builder: Any, exponent: Any) -> Any:
+        biased = builder.add(builder.fptosi(exponent, bias.type), bias)
+        return builder.bitcast(builder.shl(biased, mantissa), exponent.type)
+
+    return exponent(exponent), _lanewise(emit)
 
 
 @intrinsic
 def _exponent(_: Any, x: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        biased = builder.lshr(builder.bitcast(x, INTS), INTS([23] * LANES))
-        return builder.sitofp(builder.sub(biased, INTS([127] * LANES)), FLOATS)
+    bias, mantissa = ints([127] * x.lanes), ints([23] * x.lanes)
 
-    return VECTOR(x), _lanewise(emit)
+    def emit(builder: Any, x: Any) -> Any:
+        biased = builder.lshr(builder.bitcast(x, bias.type), mantissa)
+        return builder.sitofp(builder.sub(biased, bias), x.type)
+
+    return x(x), _lanewise(emit)
 
 
 _LN2 = math.log(2)
@@ -264,8 +252,3 @@ def dot(a: Any, row: int, b: Any, other_row: int) -> float:
     for column in range(0, a.shape[1], LANES):
         products += load(a, row, column) * load(b, other_row, column)
     return total(products)
-
-
-@inline
-def accumulate(matrix: Any, row: int, column: int, value: Lanes) -> None:
-    store(matrix, row, column, load(matrix, row, column) + value)
