@@ -14,6 +14,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import partial
 from itertools import count, cycle
 from multiprocessing import get_context
@@ -27,14 +28,16 @@ from peers import PEERS, Encoder
 from deeptimestream import Settings, simulate
 from deeptimestream.evaluation.tables import TextTable
 from deeptimestream.nn.bases import BASES
+from deeptimestream.ops.threads import thread_count
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.dataset import Dataset
-from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.sampling.splits import TRAIN
 from deeptimestream.scoring.scores import score_items
 from deeptimestream.simulation.simulator import ELECTRONICS, LONG_HISTORIES
+from deeptimestream.training.distributed.group import ProcessGroup
 from deeptimestream.training.start import new_network, spec_for
+from deeptimestream.training.steps import Steps, steps_for
 from deeptimestream.training.trainer import Trainer
 
 SIMULATED = {"short": ELECTRONICS, "long": LONG_HISTORIES, "request": LONG_HISTORIES}
@@ -42,7 +45,9 @@ PEER_BATCH_SIZES = {"cpu": (256, 1024, 4096), "cuda": (4096, 16_384, 65_536)}
 CANDIDATES = 500
 
 
-def training_rate(steps: Iterator[int], seconds: float, device: str, warm_up: int) -> float:
+def training_rate(
+    steps: Iterator[int | torch.Tensor], seconds: float, device: str, warm_up: int
+) -> float:
     """Samples a second, where each item of `steps` takes one step and says how large it was."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     for _ in range(warm_up):
@@ -52,7 +57,7 @@ def training_rate(steps: Iterator[int], seconds: float, device: str, warm_up: in
     while time.perf_counter() - started < seconds:
         samples += next(steps)
     wait()
-    return samples / (time.perf_counter() - started)
+    return int(samples) / (time.perf_counter() - started)
 
 
 def request_rate(score: Callable[[], object], seconds: float) -> float:
@@ -84,15 +89,21 @@ def ours(dataset: Dataset, base: str, job: str, options: argparse.Namespace) -> 
         )
         return request_rate(score, options.seconds)
 
-    def steps() -> Iterator[int]:
-        trainer = Trainer(network, sampler.steps, sampler.batch_size)
-        jobs = enumerate(runs for epoch in count() for runs in sampler.epoch(epoch))
-        for step in prefetch(lambda job: sampler.step(job[1], job[0]), jobs, network.device):
-            trainer.step(step)
-            yield len(step.label)
+    trainer = Trainer(network, sampler.steps, sampler.batch_size)
 
-    # Longer than the peers', so that the batches made ahead during the warm-up count for little.
-    return training_rate(steps(), 2 * options.seconds, options.device, warm_up=9)
+    def learn(steps: Steps) -> Iterator[int | torch.Tensor]:
+        for epoch in count():
+            for _, samples in steps.gradients(sampler.epoch(epoch), 0, epoch * sampler.steps):
+                trainer.update()
+                yield samples
+
+    sampler.sample()  # builds the indexes
+    with (
+        steps_for(trainer, sampler, ProcessGroup(network.device)) as steps,
+        closing(learn(steps)) as learned,
+    ):
+        # Longer than the peers', so that batches made ahead during the warm-up count for little.
+        return training_rate(learned, 2 * options.seconds, options.device, warm_up=9)
 
 
 def theirs(
@@ -118,6 +129,7 @@ def theirs(
 
 
 def measure(library: str, job: str, options: argparse.Namespace) -> dict[str, float]:
+    torch.set_num_threads(thread_count(options.threads))
     if job in SIMULATED:
         dataset = Dataset(simulate(**SIMULATED[job]).log, Settings())
     else:
@@ -159,6 +171,7 @@ def main() -> None:
     parser.add_argument("--dynamics", default=Settings().dynamics)
     parser.add_argument("--batch-size", type=int, help="our batch size, in place of the default")
     parser.add_argument("--device", choices=PEER_BATCH_SIZES, default="cpu")
+    parser.add_argument("--threads", type=int, help="for every library; by default, all cores")
     parser.add_argument("--seconds", type=float, default=1.5, help="length of each measurement")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of real logs")
     parser.add_argument("--out", type=Path, help="a JSON file to write")

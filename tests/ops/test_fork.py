@@ -24,7 +24,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def two_threads(monkeypatch):
-    monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(launch, "_CALLBACK_COST", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield

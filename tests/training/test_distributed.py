@@ -61,7 +61,7 @@ def test_a_round_is_dealt_out_whole_and_evenly(processes):
     )
     dealt, spreads = [], []
     for runs in sampler.epoch(1, processes):
-        shares = [sampler.share(runs, rank, processes) for rank in range(processes)]
+        shares = sampler.shares(runs, processes)
         samples = [len(sampler.step(share, 0).label) for share in shares]
         dealt += shares
         spreads.append(np.ptp(samples) / np.mean(samples))

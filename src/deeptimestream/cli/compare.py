@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 
 from deeptimestream.cli.output import note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
-from deeptimestream.cli.settings import Device, takes_settings
+from deeptimestream.cli.settings import Device, Threads, takes_settings
 from deeptimestream.evaluation.tables import NOT_CLICK_RATES
 from deeptimestream.settings import BASE_CLASSES, Dynamics
 
@@ -55,7 +55,8 @@ def compare(
     seeds: Annotated[
         int, typer.Option(min=1, metavar="N", help="Seeds to train each model with.")
     ] = 3,
-    device: Device = "cpu",
+    device: Device = "auto",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find out whether time helps on a log, and which model to use."""
@@ -68,6 +69,7 @@ def compare(
     )
     from deeptimestream.comparison.folder import RESULTS, ComparisonFolder
     from deeptimestream.comparison.results import KEY
+    from deeptimestream.ops.threads import using_threads
     from deeptimestream.reports.page import REPORT
     from deeptimestream.storage.disk import scratch
 
@@ -76,7 +78,7 @@ def compare(
     bases, dynamics = bases or configured[0], dynamics or configured[1]
     # A mistake should not wait for the log to be read.
     ComparisonFolder(out, common_settings(plan_runs(bases, dynamics, seeds, settings)))
-    with scratch(out, read.options.get("memory_limit")) as folder:
+    with using_threads(threads), scratch(out, read.options.get("memory_limit")) as folder:
         log = read(folder=folder)
         note_understood(log, settings)
         found = compare(

@@ -1,7 +1,7 @@
 """`dts demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,8 @@ from deeptimestream.storage.outputs import locked
 from deeptimestream.units import HOUR, format_time
 
 _LOG, _MODEL = "simulated_events.csv", "model"
+# On the CPU, which has finished before a GPU has compiled its kernels.
+_BRIEFLY: dict[str, Any] = {"epochs": 4, "refit": False, "device": "cpu"}
 _CHECKSUMS = ".dts-demo"  # of the demo's files, so that a later demo replaces no others
 
 
@@ -35,9 +37,9 @@ def demo(
         log = read_events(events)
         note(f"Simulated {len(log):,} clicks. Each user has one topic by day and another by night.")
         note("Training DIN alone")
-        base = train(log, dynamics="none", epochs=4, refit=False)
+        base = train(log, dynamics="none", **_BRIEFLY)
         note("Training DIN with the time stream")
-        model = train(log, epochs=4, refit=False)
+        model = train(log, **_BRIEFLY)
         model.save(out / _MODEL)
         write_table(events, out / _LOG)
         checksums.write_text(" ".join(str(checksum_of(file)) for file in files))

@@ -8,7 +8,7 @@ import typer
 
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
-from deeptimestream.cli.settings import Device
+from deeptimestream.cli.settings import Device, Threads
 from deeptimestream.errors import InputError, StaleCountsWarning
 from deeptimestream.terminal import printable
 
@@ -36,12 +36,13 @@ def evaluate(
     ] = False,
     leak_check: LeakCheck = True,
     device: Device = "cpu",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Print a model's metrics on the given events, leaving out those it was trained on."""
     from deeptimestream.model.model import load
 
-    model = load(folder, device)
+    model = load(folder, device, threads=threads)
     metrics = model.evaluate(model.read(events, items=items, users=users), frozen, leak_check)
     table = format_metrics({"test, frozen" if frozen else "test": metrics}, model.schema.labelled)
     if as_json:
@@ -58,6 +59,7 @@ def predict(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file to write.")],
     events: NewerEvents = None,
     device: Device = "cpu",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score candidates. Each row sees only the events before its own time."""
@@ -69,7 +71,7 @@ def predict(
 
     check_table_output(out, [folder, candidates, *(events or ())])
     with scratch(out):
-        model = load(folder, device)
+        model = load(folder, device, threads=threads)
         with warnings.catch_warnings(record=True, action="always") as caught:
             scores = model.predict_all(candidates, events or None)
         write_table(table := with_scores(rows_as_given(candidates, model.schema), scores), out)
@@ -99,6 +101,7 @@ def rank(
     ] = None,
     events: NewerEvents = None,
     device: Device = "cpu",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the whole catalogue for one user at one time."""
@@ -109,7 +112,7 @@ def rank(
 
     if any("=" not in entry for entry in context or ()):
         raise InputError("Write --context as NAME=VALUE, once for each column.")
-    model = load(folder, device)
+    model = load(folder, device, threads=threads)
     if events:
         model = model.with_events(events)
     if at is None and (strays := find_strays(model.log)) and strays.late:

@@ -13,7 +13,14 @@ from deeptimestream.errors import InputError
 from deeptimestream.settings import Settings
 
 Command = Callable[..., None]
-Device = Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str,
+    typer.Option(help="Where to compute: cpu, cuda, cuda:N, or auto for a GPU if there is one."),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The most cores to use; by default, all that it may."),
+]
 _PANEL = "Settings"
 
 

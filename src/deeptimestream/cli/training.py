@@ -10,7 +10,7 @@ from deeptimestream.cli.models import LeakCheck, ModelFolder, NewItems, NewUsers
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag, Reader, note_understood, reads_events
 from deeptimestream.cli.running import CheckpointEvery, Out, Resume, TensorBoard, working_on
-from deeptimestream.cli.settings import Device, takes_settings
+from deeptimestream.cli.settings import Device, Threads, takes_settings
 from deeptimestream.storage.folders import check_replaceable
 from deeptimestream.units import format_time
 
@@ -55,15 +55,20 @@ def train(
     resume: Resume = False,
     checkpoint_every: CheckpointEvery = None,
     tensorboard: TensorBoard = None,
-    device: Device = "cpu",
+    device: Device = "auto",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on a log, and test it on the newest events."""
     from deeptimestream.model.model import load
+    from deeptimestream.ops.threads import using_threads
     from deeptimestream.training.train import train
 
     limit = read.options.get("memory_limit")
-    with working_on(out, read.inputs, tensorboard, resume, limit) as context:
+    with (
+        using_threads(threads),
+        working_on(out, read.inputs, tensorboard, resume, limit) as context,
+    ):
         started = time.perf_counter()
         base = None if init_from is None else load(init_from)
         tables = {name: read.options.get(name) for name in ("items", "users")}
@@ -114,7 +119,8 @@ def update(
         str | None,
         typer.Option(metavar="SIZE", help="Work on disk past this much memory, as in 2GB."),
     ] = None,
-    device: Device = "cpu",
+    device: Device = "auto",
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a model on new events, then train it further on them."""
@@ -131,6 +137,7 @@ def update(
             learning_rate=learning_rate,
             leak_check=leak_check,
             device=device,
+            threads=threads,
             run_folder=context.run_folder,
             resume=resume,
             checkpoint_every=checkpoint_every,

@@ -27,6 +27,7 @@ from deeptimestream.evaluation.staleness import FrozenTest
 from deeptimestream.evaluation.tables import model_name
 from deeptimestream.log.event_log import EventLog
 from deeptimestream.ops.devices import find_device
+from deeptimestream.ops.threads import takes_threads
 from deeptimestream.reading import Source, read_events
 from deeptimestream.reports.interests import trace_interests
 from deeptimestream.reports.page import REPORT
@@ -41,6 +42,7 @@ from deeptimestream.training.train import train_on
 BASES, DYNAMICS = ("din",), ("neural", "jump")  # compared by default
 
 
+@takes_threads
 def compare(
     log: EventLog | Source,
     out: str | PathLike[str],
@@ -48,7 +50,8 @@ def compare(
     bases: str | Iterable[str] = BASES,
     dynamics: str | Iterable[str] = DYNAMICS,
     seeds: int = 3,
-    device: str = "cpu",
+    device: str = "auto",
+    threads: int | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Comparison:

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from deeptimestream.errors import InputError
-from deeptimestream.features.counter import NEVER, Reading
+from deeptimestream.features.counter import NEVER, Reading, first_times
 from deeptimestream.ops.cpu.modes import wave
 from deeptimestream.ops.cpu.simd import WIDE, if_above, kernel, load_wide, log, store
 from deeptimestream.ops.modes import Modes
@@ -16,6 +16,7 @@ CLOCK_FEATURES = 4
 AGE_FEATURES = 3  # the last of a counter's
 SILENCES = (120, 2 * 24 * 60)  # minutes, at which each feature of the feed's silence is a half
 RHYTHM_PRIOR = 2  # events of no rhythm, which keep one event from looking like a habit
+_RADIANS = 2 * np.pi / DAY
 _COUNT_SCALE, _AGE_SCALE = 1 / 2, 1 / 5  # bring the logs of counts and of minutes near 1
 
 
@@ -38,7 +39,6 @@ def rhythm_mode(modes: Modes) -> int:
     return modes.time_scales.index(modes.rhythm_memory) if modes.periods else 0
 
 
-@cache
 def feature_scales(modes: Modes) -> Array:
     scales = [_COUNT_SCALE] * modes.decays + [1] * len(modes.periods) + [_AGE_SCALE] * 2 + [1]
     return frozen(np.array([scales]), np.float32)
@@ -52,24 +52,31 @@ def write_features(
     They are the log of each decaying count; for each period, how far the events agree with the
     phase of `time`; the log of the ages of the last and first event; and whether there is any.
     """
-    times = (frozen(each, np.int64) for each in (reading.first, reading.last, now, time))
-    layout = modes.decays, len(modes.periods), rhythm_mode(modes)
-    _write(reading.sums, *times, modes.table, feature_scales(modes), *layout, out, column)
+    times = frozen(now, np.int64), frozen(time, np.int64)
+    _write(*reading, *times, *_layout(modes), out, column)
 
 
-def clock_features(time: Array, watermark: Array) -> Array:
-    """How long the feed has been silent, on two scales, and the time of day."""
-    silence = ((time - watermark) / MINUTE).astype(np.float32)
-    hour = (time % DAY * (2 * np.pi / DAY)).astype(np.float32)
-    # Bounded, so that a year of silence looks like the longest that training has seen.
-    hours, days = (silence / (silence + half) for half in SILENCES)
-    return np.stack([hours, days, np.cos(hour), np.sin(hour)], axis=1)
+@cache
+def _layout(modes: Modes) -> tuple[Array, Array, int, int, int]:
+    return modes.table, feature_scales(modes), modes.decays, len(modes.periods), rhythm_mode(modes)
+
+
+@kernel
+def write_clock(time: Array, watermark: Array, out: Array) -> None:
+    """The last columns: how long the feed has been silent, on two scales, and the time of day."""
+    for query in range(len(time)):
+        silence, hour = (time[query] - watermark[query]) / MINUTE, time[query] % DAY * _RADIANS
+        # Bounded, so that a year of silence looks like the longest that training has seen.
+        out[query, -4] = silence / (silence + SILENCES[0])
+        out[query, -3] = silence / (silence + SILENCES[1])
+        out[query, -2], out[query, -1] = np.cos(hour), np.sin(hour)
 
 
 @kernel
 def _write(
     sums: Array,
-    first: Array,
+    events: Array,
+    oldest: Array,
     last: Array,
     now: Array,
     time: Array,
@@ -82,7 +89,7 @@ def _write(
     column: int,
 ) -> None:
     # Several passes, because a vector load stalls on scalar stores that have only just been made.
-    turned, ages = np.empty_like(sums), decays + periods
+    turned, ages, first = np.empty_like(sums), decays + periods, first_times(oldest, events)
     for query in range(len(now)):
         if first[query] != NEVER:
             store(turned, query, 0, load_wide(sums, query, 0) * wave(table, time[query]))

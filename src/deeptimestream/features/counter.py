@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,7 @@ _NO_WEIGHT = frozen(np.empty(0), np.float32)
 _EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """Counts for some queries. Counters add into it, so they merge in any order."""
 
     sums: Array  # [queries, STATE_WIDTH]
@@ -43,17 +42,22 @@ class Reading:
 
     @classmethod
     def empty(cls, size: int, strays: int = 0) -> "Reading":
-        sums, events = np.zeros((size, STATE_WIDTH), np.float32), np.zeros(size, np.int64)
-        return cls(sums, events, np.full((size, 1 + strays), NEVER), np.full(size, -NEVER))
+        return cls(*_empty(size, strays))
 
     @property
     def first(self) -> Array:
         """The time from which age is counted, or `NEVER`. A few mis-dated events hardly move it."""
-        return self.oldest[:, 0] if self.oldest.shape[1] == 1 else _first(self.oldest, self.events)
+        return first_times(self.oldest, self.events)
 
 
 @kernel
-def _first(oldest: Array, events: Array) -> Array:
+def _empty(size: int, strays: int) -> tuple[Array, Array, Array, Array]:
+    sums, events = np.zeros((size, STATE_WIDTH), np.float32), np.zeros(size, np.int64)
+    return sums, events, np.full((size, 1 + strays), NEVER), np.full(size, -NEVER)
+
+
+@kernel
+def first_times(oldest: Array, events: Array) -> Array:
     first = np.empty_like(events)
     for query, count in enumerate(events):
         first[query] = oldest[query, min(max(count - 1, 0) // _EVENTS_A_STRAY, oldest.shape[1] - 1)]
@@ -77,6 +81,22 @@ class Groups:
     def find(self, key: Array) -> tuple[Array, Array]:
         """Where each key's rows start and end."""
         return _find_groups(self.keys, self.offsets, frozen(key, np.int32))
+
+    def newest(self, key: Array, time: Array, before: Array, most: int) -> tuple[Array, Array]:
+        """The slice of each key's `most` last rows whose `time` is strictly before `before`."""
+        wanted = frozen(key, np.int32), frozen(before, np.int64)
+        return _newest(self.keys, self.offsets, frozen(time, np.int64), *wanted, most)
+
+
+@kernel
+def _newest(
+    keys: Array, offsets: Array, time: Array, wanted: Array, before: Array, most: int
+) -> tuple[Array, Array]:
+    low, high = _find_groups(keys, offsets, wanted)
+    high = bisect_each(time, before, low, high)
+    for query, end in enumerate(high):
+        low[query] = max(low[query], end - most)
+    return low, high
 
 
 @kernel
@@ -121,13 +141,11 @@ class Counter:
 
         `keys` has the key and any subkey of each query. Events before `floor` have no age.
         """
-        low, high = self.groups.find(keys[0])
-        if len(self.subkey):
-            _narrow(self.subkey, frozen(keys[1], np.int32), low, high)
-        high = bisect_each(self.time, frozen(before, np.int64), low, high)
-        _note_ends(self.time, low, high, floor, into.events, into.oldest, into.last)
-        table, now = self._modes.table, frozen(now, np.int64)
-        _add(self.time, self.weight, table, self.checkpoints, low, high, now, into.sums)
+        key = frozen(keys[0], np.int32)
+        subkey = frozen(keys[1], np.int32) if len(self.subkey) else key
+        wanted = key, subkey, frozen(before, np.int64), frozen(now, np.int64), floor
+        events = self.groups.keys, self.groups.offsets, self.subkey, self.time, self.weight
+        _read(*events, self._modes.table, self.checkpoints, *wanted, *into)
 
     def distinct_keys(self) -> list[Array]:
         """Each known key, or key and subkey, that has events, in order."""
@@ -186,6 +204,33 @@ def _fill_checkpoints(
                     carry[mode] *= math.exp((time[event - STRIDE] - now) * rate)
                 carry[mode] += checkpoints[row, mode]
                 checkpoints[row, mode] = carry[mode]
+
+
+@kernel
+def _read(
+    keys: Array,
+    offsets: Array,
+    subkeys: Array,
+    time: Array,
+    weight: Array,
+    table: Array,
+    checkpoints: Array,
+    key: Array,
+    subkey: Array,
+    before: Array,
+    now: Array,
+    floor: int,
+    sums: Array,
+    events: Array,
+    oldest: Array,
+    last: Array,
+) -> None:
+    low, high = _find_groups(keys, offsets, key)
+    if len(subkeys):
+        _narrow(subkeys, subkey, low, high)
+    high = bisect_each(time, before, low, high)
+    _note_ends(time, low, high, floor, events, oldest, last)
+    _add(time, weight, table, checkpoints, low, high, now, sums)
 
 
 @kernel

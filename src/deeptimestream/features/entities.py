@@ -98,7 +98,10 @@ class Entities:
 
     def user_of(self, codes: Array) -> Array:
         """Whose events each row may see. Every negative code is unknown, and so is anonymous."""
-        return np.where((codes < 0) | (codes == self.users.code_of_empty()), UNKNOWN, codes)
+        codes = np.maximum(codes, UNKNOWN)
+        if (anonymous := self.users.code_of_empty()) != UNKNOWN:
+            codes[codes == anonymous] = UNKNOWN
+        return codes
 
     def item_of(self, codes: Array) -> Array:
         return codes

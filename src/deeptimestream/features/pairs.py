@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from deeptimestream.errors import InputError
 from deeptimestream.ops.cpu.simd import (
+    LANES,
     WIDE,
     Lanes,
     accumulate,
     exp,
     inline,
     kernel,
+    load,
     load_wide,
+    log,
     prefetch,
     store,
 )
@@ -26,9 +30,14 @@ from deeptimestream.storage.arrays import Array, frozen
 from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import DAY
 
-_FREE = -1  # a slot of the candidates' hash table
-_SLOTS_AN_ITEM = 8  # sparse, so that a miss is a predictable branch
-_AHEAD = 8  # visits
+_NONE = -1  # the end of a list of candidates
+_SLOTS_AN_ITEM, _FEWEST_SLOTS = 16, 4096  # sparse, so that few items are taken for a candidate
+_MOST_REACH = 15  # a visit's neighbours are bits of a word
+_AHEAD = 12  # visits
+_AT, _SOURCE, _BITS = range(3)  # the rows of a table of visits
+_Lists = tuple[
+    Array, Array, Array
+]  # the candidates, the last in each slot, and the one before each
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,8 @@ class PairSpec:
     def __post_init__(self) -> None:
         if len(self.features) > WIDE:
             raise InputError(f"There are at most {WIDE} features of pairs.")
+        if self.reach > _MOST_REACH:
+            raise InputError(f"Pairs reach at most {_MOST_REACH} places.")
 
     @property
     def width(self) -> int:
@@ -97,8 +108,14 @@ class PairSpec:
         )
         return PairWeights(*(frozen(table, np.float32) for table in tables))
 
-    def scaled(self, sums: Array) -> Array:
-        return np.log1p(sums * np.float32(self.scale))
+    @lazy
+    def steps(self) -> tuple[int, ...]:
+        """From a visit to each place in reach. A loop over a tuple is unrolled."""
+        return tuple(range(-self.reach, self.reach + 1))
+
+    def write_features(self, sums: Array, out: Array) -> None:
+        """Into the last columns."""
+        _write_logs(sums, float(self.scale), out)
 
 
 class PairWeights(NamedTuple):
@@ -128,11 +145,8 @@ class Neighbourhoods(NamedTuple):
     def sums(self, spec: PairSpec, now: Array, query: Array, item: Array) -> Array:
         """[candidates, width], as decayed by `now`. Candidate `i` is `item[i]` in `query[i]`."""
         sums = np.zeros((len(item), spec.width), dtype=np.float32)
-        first = np.searchsorted(query, np.arange(len(self.before) + 1))
-        most = max(int(np.diff(first).max(initial=0)), spec.sources)
-        tables = np.empty((4, 1 << (most * _SLOTS_AN_ITEM).bit_length()), dtype=np.int32)
         now, item = frozen(now, np.int64), frozen(item, np.int32)
-        _add_pairs(self, spec.weights, now, first, item, tables, sums)
+        _add_pairs(self, spec.weights, spec.steps, now, frozen(query, np.int64), item, sums)
         return sums
 
     def draw(self, spec: PairSpec, query: Array, random: np.random.Generator) -> Array:
@@ -164,94 +178,158 @@ class Neighbourhoods(NamedTuple):
         return running[np.diff(self.first_source)]
 
 
-@inline
-def _slot(keys: Array, item: int) -> int:
-    """Where `item` is in the hash table, or else the free slot that it would take."""
-    mask = len(keys) - 1
-    slot = item * 0x9E3779B1 >> 12 & mask
-    while keys[np.uint64(slot)] != _FREE and keys[np.uint64(slot)] != item:
-        slot = (slot + 1) & mask
-    return np.uint64(slot)  # type: ignore[return-value]
+@kernel
+def _write_logs(sums: Array, scale: float, out: Array) -> None:
+    left = out.shape[1] - sums.shape[1]
+    for row in range(len(sums)):
+        for column in range(0, sums.shape[1], LANES):
+            store(out, row, left + column, log(1 + load(sums, row, column) * scale))
 
 
 @inline
-def _fill(keys: Array, owner: Array, items: Array, low: int, high: int) -> None:
-    """A hash table of `items[low:high]`, with the last place of each."""
-    keys[:] = _FREE
-    for place in range(low, high):
-        if items[place] >= 0:
-            slot = _slot(keys, items[place])
-            keys[slot], owner[slot] = items[place], place
+def _slot(table: Array, item: int) -> int:
+    return np.uint64(item & (len(table) - 1))  # type: ignore[return-value]
 
 
 @inline
-def _overlap(near: Neighbourhoods, at: int, reach: int, before: int, sources: Array) -> int:
-    """How many of a visit's neighbours are on another item that is in the table `sources`."""
-    count = 0
-    for other in range(max(at - reach, 0), min(at + reach + 1, len(near.item))):
-        if sources[_slot(sources, near.item[other])] != _FREE:
-            is_seen = near.user[other] == near.user[at] and near.time[other] < before
-            count += is_seen and near.item[other] != near.item[at]
+def _flagged(item: Array, at: int, steps: tuple[int, ...], flags: Array) -> int:
+    """A bit for each neighbour of `at` whose slot is flagged. At a column's ends, for all."""
+    reach, bits = len(steps) // 2, 0
+    if reach <= at < len(item) - reach:
+        for place in range(len(steps)):
+            bits += np.int64(flags[_slot(flags, item[np.uint64(at - reach + place)])]) << place
+    else:
+        for place in range(len(steps)):
+            bits += np.int64(0 <= at - reach + place < len(item)) << place
+    return bits & ~(1 << reach)
+
+
+@inline
+def _sift(
+    near: Neighbourhoods, query: int, steps: tuple[int, ...], flags: Array, found: Array
+) -> int:
+    """Fill `found` with the query's visits that may have a candidate in reach, and count them.
+
+    Most have none. No branch here depends on which, so the cache misses overlap.
+    """
+    visits, count, items = 0, 0, near.item[:, None]
+    for source in range(near.first_source[query], near.first_source[query + 1]):
+        for each in range(near.low[source], near.high[source]):
+            found[_AT, np.uint64(visits)] = near.visit[np.uint64(each)]
+            found[_SOURCE, np.uint64(visits)] = source
+            visits += 1
+    for each in range(visits):
+        soon = found[_AT, np.uint64(min(each + _AHEAD, visits - 1))]
+        prefetch(items, soon + steps[0], 0)
+        prefetch(items, soon + steps[-1], 0)
+        at, source, kept = found[_AT, each], found[_SOURCE, each], np.uint64(count)
+        bits = _flagged(near.item, at, steps, flags)
+        found[_AT, kept], found[_SOURCE, kept], found[_BITS, kept] = at, source, bits
+        count += bits != 0
     return count
 
 
 @inline
-def _add_visit(
+def _is_paired(near: Neighbourhoods, at: int, other: int, query: int) -> bool:
+    is_own = near.user[np.uint64(other)] == near.user[np.uint64(at)]
+    return is_own & (near.time[np.uint64(other)] < near.before[query])
+
+
+@inline
+def _overlap(near: Neighbourhoods, at: int, first: int, bits: int, query: int) -> int:
+    """How many of a visit's flagged neighbours, from `first` on, are on another of the sources."""
+    count = 0
+    while bits:
+        other, bits = first + trailing_zeros(bits), bits & (bits - 1)
+        item, is_source = near.item[np.uint64(other)], False
+        for source in range(near.first_source[query], near.first_source[query + 1]):
+            is_source |= near.source[np.uint64(source)] == item
+        is_other = is_source & (item != near.item[np.uint64(at)])
+        count += is_other & _is_paired(near, at, other, query)
+    return count
+
+
+@inline
+def _add_to(sums: Array, column: int, value: Lanes, item: int, lists: _Lists) -> None:
+    """To each candidate that is `item`."""
+    candidates, heads, links = lists
+    candidate = heads[_slot(heads, item)]
+    while candidate != _NONE:
+        if candidates[np.uint64(candidate)] == item:
+            accumulate(sums, candidate, column, value)
+        candidate = links[np.uint64(candidate)]
+
+
+@inline
+def _add_visits(
     near: Neighbourhoods,
     weights: PairWeights,
-    tables: Array,
-    at: int,
-    weight: Lanes,
-    before: int,
+    steps: tuple[int, ...],
+    query: int,
     now: int,
+    found: Array,
+    count: int,
+    is_source: Array,
+    lists: _Lists,
     sums: Array,
 ) -> None:
-    reach, overlap = len(weights.by_place) // 2, -1
-    keys, user, item, time = tables[0], near.user, near.item, near.time
-    for other in range(max(at - reach, 0), min(at + reach + 1, len(item))):
-        slot = _slot(keys, item[np.uint64(other)])
-        if keys[slot] == _FREE or other == at or user[other] != user[at] or time[other] >= before:
-            continue
-        if overlap < 0:  # most visits have no candidate near them, and never need it
-            overlap = _overlap(near, at, reach, before, tables[2])
-        decayed = exp(load_wide(weights.rates, 0, 0) * max(now - time[max(at, other)], 0))
-        pair = load_wide(weights.by_place, other - at + reach, 0) * load_wide(
-            weights.by_overlap, overlap, 0
-        )
-        accumulate(sums, tables[1, slot], 0, weight * pair * decayed)
+    users, times = near.user[:, None], near.time[:, None]
+    for each in range(count):
+        soon = found[_AT, min(each + _AHEAD, count - 1)]
+        prefetch(users, soon, 0)
+        prefetch(times, soon + steps[0] // 2, 0)
+        prefetch(times, soon + steps[-1] // 2, 0)
+        at, source, bits = found[_AT, each], found[_SOURCE, each], found[_BITS, each]
+        sources = _flagged(near.item, at, steps, is_source)
+        overlap = _overlap(near, at, at + steps[0], sources, query)
+        weight = load_wide(weights.by_source, source - near.first_source[query], 0)
+        weight *= load_wide(weights.by_visits, near.high[source] - near.low[source], 0)
+        weight *= load_wide(weights.by_overlap, overlap, 0)
+        while bits:
+            place, bits = trailing_zeros(bits), bits & (bits - 1)
+            other = at + steps[0] + place
+            if _is_paired(near, at, other, query):
+                age = max(now - near.time[np.uint64(max(at, other))], 0)
+                pair = exp(load_wide(weights.rates, 0, 0) * age) * weight
+                pair *= load_wide(weights.by_place, place, 0)
+                _add_to(sums, 0, pair, near.item[np.uint64(other)], lists)
 
 
 @kernel
 def _add_pairs(
     near: Neighbourhoods,
     weights: PairWeights,
+    steps: tuple[int, ...],
     now: Array,
-    first: Array,  # [queries + 1], of the candidates
+    query_of: Array,
     candidates: Array,
-    tables: Array,  # [4, slots]: the keys and places of a query's candidates, and of its sources
     sums: Array,
 ) -> None:
-    keys, owner, rows = tables[0], tables[1], near.item.reshape(-1, 1)
-    for query, before in enumerate(near.before):
+    first, slots = np.zeros(len(now) + 1, dtype=np.int64), _FEWEST_SLOTS
+    for query in query_of:
+        first[query + 1] += 1
+    for query in range(len(now)):
+        while slots < _SLOTS_AN_ITEM * first[query + 1]:
+            slots *= 2
+        first[query + 1] += first[query]
+    heads, links = np.full(slots, _NONE, dtype=np.int32), np.empty(len(candidates), dtype=np.int32)
+    is_candidate, is_source = np.zeros(slots, np.uint8), np.zeros(_FEWEST_SLOTS, np.uint8)
+    found = np.empty((3, len(weights.by_source) * len(weights.by_visits)), dtype=np.int64)
+    lists = candidates, heads, links
+    for query in range(len(now)):
         newest, end = near.first_source[query], near.first_source[query + 1]
-        _fill(keys, owner, candidates, first[query], first[query + 1])
-        _fill(tables[2], tables[3], near.source, newest, end)
-        for source in range(newest, end):
-            slot, back = _slot(keys, near.source[source]), source - newest
-            if keys[slot] != _FREE:
-                accumulate(
-                    sums, owner[slot], weights.rates.shape[1], load_wide(weights.repeats, back, 0)
-                )
-            low, high = near.low[source], near.high[source]
-            weight = load_wide(weights.by_source, back, 0) * load_wide(
-                weights.by_visits, high - low, 0
-            )
-            for each in range(low, high):
-                prefetch(rows, near.visit[min(each + _AHEAD, len(near.visit) - 1)], 0)
-                at = np.int64(near.visit[each])
-                _add_visit(near, weights, tables, at, weight, before, now[query], sums)
-        for candidate in range(first[query], first[query + 1]):  # one that repeats was summed once
+        for candidate in range(first[query], first[query + 1]):
             if candidates[candidate] >= 0:
-                summed = owner[_slot(keys, candidates[candidate])]
-                for column in range(0, sums.shape[1], WIDE):
-                    store(sums, candidate, column, load_wide(sums, summed, column))
+                slot = _slot(heads, candidates[candidate])
+                links[candidate], heads[slot], is_candidate[slot] = heads[slot], candidate, 1
+        for source in range(newest, end):
+            is_source[_slot(is_source, near.source[source])] = 1
+            repeat = load_wide(weights.repeats, source - newest, 0)
+            _add_to(sums, weights.rates.shape[1], repeat, near.source[source], lists)
+        count = _sift(near, query, steps, is_candidate, found)
+        _add_visits(near, weights, steps, query, now[query], found, count, is_source, lists, sums)
+        for candidate in range(first[query], first[query + 1]):
+            slot = _slot(heads, candidates[candidate])
+            heads[slot], is_candidate[slot] = _NONE, 0
+        for source in range(newest, end):
+            is_source[_slot(is_source, near.source[source])] = 0

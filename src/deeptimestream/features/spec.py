@@ -92,7 +92,9 @@ class FieldSpec(NamedTuple):
 
 
 class FeatureSpec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, ser_json_inf_nan="strings", ignored_types=(lazy,)
+    )
 
     fields: dict[str, tuple[FieldSpec, ...]]  # by embedding table
     separate_fields: bool  # an embedding for each field, or else their sum for each table
@@ -107,7 +109,9 @@ class FeatureSpec(BaseModel):
     feedback_delay: int  # microseconds until a click is known
 
     def changed(self, **values: object) -> Self:
-        return self.model_validate(dict(self) | values)
+        return self.model_validate(
+            {name: getattr(self, name) for name in type(self).model_fields} | values
+        )
 
     @property
     def feed(self) -> EventType:
@@ -129,16 +133,16 @@ class FeatureSpec(BaseModel):
         fields = len(self.fields.get(table, ()))
         return fields if self.separate_fields else min(fields, 1)
 
-    @property
+    @lazy
     def query_counters(self) -> list[CounterSpec]:
         """Those that all the candidates of a query share."""
         return [counter for counter in self.counters if counter.keys == ("user",)]
 
-    @property
+    @lazy
     def candidate_counters(self) -> list[CounterSpec]:
         return [counter for counter in self.counters if counter.keys != ("user",)]
 
-    @property
+    @lazy
     def count_widths(self) -> tuple[int, int]:
         """The number of count features of a query, its clock included, and of a candidate."""
         query, candidate = (

@@ -8,8 +8,7 @@ import numpy as np
 
 from deeptimestream.features.count_features import (
     AGE_FEATURES,
-    CLOCK_FEATURES,
-    clock_features,
+    write_clock,
     write_features,
 )
 from deeptimestream.features.counter import NEVER, Reading
@@ -19,8 +18,9 @@ from deeptimestream.features.spec import CounterSpec, FeatureSpec
 from deeptimestream.features.timelines import EventColumns, Segment, Timelines
 from deeptimestream.features.visits import neighbourhoods
 from deeptimestream.log.attributes import BEFORE, ticks
-from deeptimestream.ops.cpu.search import search_sorted
-from deeptimestream.storage.arrays import Array, ranges
+from deeptimestream.ops.cpu.search import bisect, bisect_each
+from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.storage.arrays import Array, frozen, ranges
 from deeptimestream.units import DAY
 
 # A feed that has stopped is not a catalogue gone quiet. Shared counts decay only up to the
@@ -73,10 +73,11 @@ class FeatureStore:
         user = self.entities.user_of(queries.user)
 
         def last_clicks(clicks: Timelines) -> History:
-            low, high = clicks.windows(user, before)
-            return clicks, np.maximum(low, high - self.spec.max_history), high
+            return clicks, *clicks.windows(user, before, self.spec.max_history)
 
         found = [last_clicks(each.history(self.spec)) for each in self.personal]
+        if len(found) == 1:
+            return found[0]
         filled = [(clicks, low, high) for clicks, low, high in found if (high > low).any()]
         return last_clicks(self._merge(filled)) if len(filled) > 1 else (filled or found)[0]
 
@@ -89,18 +90,13 @@ class FeatureStore:
 
     def watermark(self, before: Array) -> Array:
         """The time up to which the feed was last seen flowing."""
-        feeds = (segment.of_type(self.spec.feed).in_order for segment in self.shared)
-        streams = [times for times in feeds if len(times)] or [np.array([NEVER])]
-        if len(streams) == 1:
-            end = search_sorted(streams[0], before)
-            return np.where(end > 0, streams[0][np.maximum(end - WATERMARK_EVENTS, 0)], before)
-        back = 1 + np.arange(WATERMARK_EVENTS)
-        rows = [np.searchsorted(times, before)[:, None] - back for times in streams]
-        recent = [
-            np.where(row >= 0, times[np.maximum(row, 0)], -NEVER)
-            for times, row in zip(streams, rows, strict=True)
-        ]
-        newest = np.sort(np.hstack(recent))[:, -WATERMARK_EVENTS:]
+        before = frozen(before, np.int64)
+        feeds = [frozen(each.of_type(self.spec.feed).in_order, np.int64) for each in self.shared]
+        if len(feeds) == 1:
+            return _watermark(feeds[0], before)
+        newest = np.full((len(before), WATERMARK_EVENTS), -NEVER)
+        for times in feeds:
+            _keep_newest(times, before, newest)
         return np.where(newest == -NEVER, before[:, None], newest).min(axis=1)
 
     def read(
@@ -118,14 +114,19 @@ class FeatureStore:
     def neighbourhoods(self, queries: Queries, history: History, spec: PairSpec) -> Neighbourhoods:
         """Of the last items of each query's `history`."""
         timelines, low, high = history
-        counts = np.minimum(high - low, spec.sources)
-        sources = self.entities.item_of(timelines.item[-ranges(1 - high, counts)])
+        sources, first = _newest_first(timelines.item, low, high, spec.sources)
         before = self.visible_before(True, queries.time, queries.as_of)
-        clicks = [segment.clicks for segment in self.shared]
-        return neighbourhoods(clicks, self.entities, spec, sources, counts, before)
+        clicks, entities = [segment.clicks for segment in self.shared], self.entities
+        return neighbourhoods(clicks, entities, spec, entities.item_of(sources), first, before)
 
     def counts(
-        self, queries: Queries, history: History, query: Array, item: Array, context: Array | None
+        self,
+        queries: Queries,
+        history: History,
+        query: Array,
+        item: Array,
+        context: Array | None,
+        near: Neighbourhoods | None = None,
     ) -> Counts:
         """Count features. Candidate `i` is `item[i]`, with `context[i]`, in `queries[query[i]]`."""
         spec, (user, time, as_of, tie, _) = self.spec, queries
@@ -134,14 +135,15 @@ class FeatureStore:
             seen_until[self.shared[0].impressions is None or spec.feed == "clicks"]
         )
         timelines, low, high = history
-        last_click = np.full(len(time), -NEVER)
-        last_click[high > low] = timelines.time[high[high > low] - 1]
-        user_now = np.minimum(time + tie, np.maximum(watermark, last_click) + USER_GRACE)
+        user_now = _user_now(timelines.time, low, high, time + tie, watermark)
+        tick = queries.tick
 
         def features(counters: list[CounterSpec], width: int, rows: Array | slice) -> Array:
-            users, times, tick, left = user[rows], time[rows], queries.tick[rows], 0
+            users, times, ticks, left = user[rows], time[rows], tick[rows], 0
             names = {key for counter in counters for key in counter.keys}
-            codes = {key: self.entities.key_codes(key, users, item, context, tick) for key in names}
+            codes = {
+                key: self.entities.key_codes(key, users, item, context, ticks) for key in names
+            }
             values = np.zeros((len(times), width), dtype=np.float32)
             for counter in counters:
                 before, now = seen_until[counter.is_delayed], watermark
@@ -157,10 +159,53 @@ class FeatureStore:
 
         query_width, candidate_width = spec.count_widths
         by_query = features(spec.query_counters, query_width, slice(None))
-        by_query[:, -CLOCK_FEATURES:] = clock_features(time, watermark)
+        write_clock(frozen(time, np.int64), watermark, by_query)
         by_candidate, sums = features(spec.candidate_counters, candidate_width, query), None
         if pairs := spec.pairs:
-            near = self.neighbourhoods(queries, history, pairs)
+            near = near or self.neighbourhoods(queries, history, pairs)
             sums = near.sums(pairs, watermark, query, self.entities.item_of(item))
-            by_candidate[:, -pairs.width :] = pairs.scaled(sums)
+            pairs.write_features(sums, by_candidate)
         return Counts(by_query, by_candidate, user_now, sums)
+
+
+@kernel
+def _watermark(times: Array, before: Array) -> Array:
+    first = np.zeros_like(before)
+    found = bisect_each(times, before, first, np.full_like(first, len(times)))
+    for query, end in enumerate(found):
+        found[query] = times[max(end - WATERMARK_EVENTS, 0)] if end else before[query]
+    return found
+
+
+@kernel
+def _keep_newest(times: Array, before: Array, newest: Array) -> None:
+    """Merge the sorted `times` into each row of `newest`, which runs from the newest down."""
+    for query in range(len(before)):
+        end, known, taken = bisect(times, before[query], 0, len(times)), newest[query].copy(), 0
+        for place in range(len(known)):
+            if end and times[end - 1] > known[taken]:
+                newest[query, place], end = times[end - 1], end - 1
+            else:
+                newest[query, place], taken = known[taken], taken + 1
+
+
+@kernel
+def _user_now(times: Array, low: Array, high: Array, time: Array, watermark: Array) -> Array:
+    now = np.empty_like(watermark)
+    for query, end in enumerate(high):
+        heard = max(watermark[query], times[end - 1]) if end > low[query] else watermark[query]
+        now[query] = min(time[query], heard + USER_GRACE)
+    return now
+
+
+@kernel
+def _newest_first(items: Array, low: Array, high: Array, most: int) -> tuple[Array, Array]:
+    """Up to `most` items of each slice, and where each slice's begin."""
+    first = np.zeros(len(low) + 1, dtype=np.int64)
+    for query, end in enumerate(high):
+        first[query + 1] = first[query] + min(end - low[query], most)
+    found = np.empty(first[-1], dtype=np.int32)
+    for query, end in enumerate(high):
+        for back in range(first[query + 1] - first[query]):
+            found[first[query] + back] = items[end - 1 - back]
+    return found, first

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deeptimestream.features.counter import Counter, Groups
+from deeptimestream.features.counter import NEVER, Counter, Groups
 from deeptimestream.features.entities import Entities
 from deeptimestream.features.marks import EventType, Factor
 from deeptimestream.features.spec import CounterSpec, FeatureSpec
 from deeptimestream.log.attributes import AFTER, ticks
-from deeptimestream.ops.cpu.search import bisect_each
 from deeptimestream.ops.modes import DEFAULT_MODES
 from deeptimestream.storage.arrays import Array, digest, frozen
 from deeptimestream.storage.columns import ColumnStore, in_memory
@@ -61,9 +60,7 @@ class Visits:
 
     def newest(self, item: Array, before: Array, most: int) -> tuple[Array, Array]:
         """The slice of each item's last visits strictly before `before`."""
-        low, high = self.groups.find(item)
-        high = bisect_each(self.time, frozen(before, np.int64), low, high)
-        return np.maximum(low, high - most), high
+        return self.groups.newest(item, self.time, before, most)
 
 
 class Timelines:
@@ -98,10 +95,9 @@ class Timelines:
     def columns(self) -> EventColumns:
         return EventColumns(self.user, self.item, self.time, self.context, self.marks)
 
-    def windows(self, user: Array, before: Array) -> tuple[Array, Array]:
-        """Where each user's events start, and where those strictly before `before` end."""
-        low, high = self.groups.find(user)
-        return low, bisect_each(self.user_time, frozen(before, np.int64), low, high)
+    def windows(self, user: Array, before: Array, most: int = NEVER) -> tuple[Array, Array]:
+        """The slice of each user's events strictly before `before`, or of the `most` last."""
+        return self.groups.newest(user, self.user_time, before, most)
 
     @lazy
     def in_order(self) -> Array:

@@ -15,12 +15,12 @@ def neighbourhoods(
     entities: Entities,
     spec: PairSpec,
     sources: Array,
-    counts: Array,
+    first: Array,
     before: Array,
 ) -> Neighbourhoods:
-    """Query `q` has the next `counts[q]` items of `sources`, and sees events before `before[q]`."""
+    """Query `q` has the `sources` from `first[q]` on, and sees events before `before[q]`."""
     segments = [each for each in segments if len(each)] or segments[:1]
-    until = np.repeat(before, counts)
+    until = before.repeat(first[1:] - first[:-1])
     slices = [each.visits.newest(sources, until, spec.visits) for each in segments]
     if len(segments) == 1:
         events, visit, (low, high) = segments[0].columns, segments[0].visits.position, slices[0]
@@ -34,7 +34,7 @@ def neighbourhoods(
         frozen(sources, np.int32),
         low,
         high,
-        offsets_of(counts),
+        first,
         frozen(before, np.int64),
     )
 

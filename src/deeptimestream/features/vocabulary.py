@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 from deeptimestream.errors import InputError
 from deeptimestream.log.attributes import ARROW_TYPES
 from deeptimestream.log.schema import Kind
-from deeptimestream.storage.arrays import Array, changes, offsets_of, ranges, stable_order
+from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.storage.arrays import Array, changes, frozen, offsets_of, ranges, stable_order
 from deeptimestream.storage.arrow import plain, positions_in
 from deeptimestream.storage.columns import ColumnStore
 
@@ -45,12 +46,24 @@ class Bags(NamedTuple):
         return cls(*store.join(end_to_end()))
 
     def take(self, index: Array) -> "Bags":
-        if len(self.rows) == len(self.offsets) - 1:  # no bag is empty, so each has one row
-            return Bags(np.arange(len(index) + 1), self.rows[index], self.weights[index])
-        starts = self.offsets[index]
-        lengths = self.offsets[index + 1] - starts
-        positions = ranges(starts, lengths)
-        return Bags(offsets_of(lengths), self.rows[positions], self.weights[positions])
+        offsets, rows, weights = self
+        columns = frozen(offsets, np.int64), frozen(rows, np.int32), frozen(weights, np.float32)
+        return Bags(*_take(*columns, frozen(index, np.int64)))
+
+
+@kernel
+def _take(offsets: Array, rows: Array, weights: Array, index: Array) -> tuple[Array, Array, Array]:
+    ends = np.zeros(len(index) + 1, dtype=np.int64)
+    for place, bag in enumerate(index):
+        if not 0 <= bag < len(offsets) - 1:
+            raise IndexError("There is no such bag.")
+        ends[place + 1] = ends[place] + offsets[bag + 1] - offsets[bag]
+    own_rows, own_weights = np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32)
+    for place, bag in enumerate(index):
+        for token in range(ends[place], ends[place + 1]):
+            source = np.uint64(token - ends[place] + offsets[bag])
+            own_rows[token], own_weights[token] = rows[source], weights[source]
+    return ends, own_rows, own_weights
 
 
 @dataclass(frozen=True)

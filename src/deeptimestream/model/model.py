@@ -2,12 +2,12 @@
 
 import html
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import partial
+from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,7 @@ from deeptimestream.model.folder import Parts, read_parts, read_predictions, sav
 from deeptimestream.nn.custom import CustomModules, MakeBase, MakeField
 from deeptimestream.nn.network import Network
 from deeptimestream.ops.devices import find_device
+from deeptimestream.ops.threads import thread_count, using_threads
 from deeptimestream.reading import Source, feature_table, parse_time, read_candidates, read_more
 from deeptimestream.reading.formats.sheet import listed
 from deeptimestream.reading.live import RecordReader, as_user
@@ -49,6 +50,7 @@ from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import HOUR, format_duration, format_time
 
 Time = str | int | float | datetime
+Method = TypeVar("Method", bound=Callable[..., Any])
 STALE_AFTER = HOUR  # from the newest event to a row, past which counts are out of date
 # What a log that was read on its own must share with the model's, in whole and in part.
 _SHARED = ("labelled", "context", "marks", "targets", "attribution_window")
@@ -61,8 +63,19 @@ class Ranked(NamedTuple):
     score: float
 
 
+def _on_its_threads(method: Method) -> Method:
+    @wraps(method)
+    def limited(model: "Model", /, *args: Any, **kwargs: Any) -> Any:
+        with using_threads(model.threads):
+            return method(model, *args, **kwargs)
+
+    return cast(Method, limited)
+
+
 class Model:
     """Made by `train` or `load`. It holds the weights, and the log that histories come from."""
+
+    threads: int | None = None  # the most cores that it scores on
 
     def __init__(
         self,
@@ -126,7 +139,9 @@ class Model:
         """The same weights, with newer events to take histories and counts from."""
         merged = merge_logs(self.log, self.read(events))
         record = self.record.model_copy(update={"appended": self._appended(merged)})
-        return Model(self.network, self.vocabularies, merged.log, record, self._predictions)
+        model = Model(self.network, self.vocabularies, merged.log, record, self._predictions)
+        model.threads = self.threads
+        return model
 
     def added_since_training(self, merged: Merged, dataset: Dataset) -> Array:
         """A mask of the events of `dataset`, a merged log, that came after training."""
@@ -181,11 +196,12 @@ class Model:
         scores = self._predict(candidates, events)
         return dict(zip(self.schema.objectives, scores.T, strict=True))
 
+    @_on_its_threads
     def _predict(self, candidates: Source, events: Source | EventLog | None) -> Array:
         model = self if events is None else self.with_events(events)
         log = read_candidates(candidates, self.schema, model.log)
         if notice := model.staleness(log.time):
-            warnings.warn(notice, StaleCountsWarning, stacklevel=3)
+            warnings.warn(notice, StaleCountsWarning, stacklevel=4)
         return score_candidates(self.network, model.feature_store, log)
 
     def staleness(self, time: Array) -> str | None:
@@ -200,6 +216,7 @@ class Model:
             "then with --events. These rows may be among them: none sees its own time or later."
         )
 
+    @_on_its_threads
     def rank(
         self,
         user: str | int,
@@ -244,6 +261,7 @@ class Model:
             return None
         return self.vocabularies["context"].encode(feature_table([row], self.schema.context))
 
+    @_on_its_threads
     def evaluate(
         self, events: Source | EventLog, frozen: bool = False, leak_check: bool = True
     ) -> Metrics:
@@ -300,10 +318,14 @@ def load(
     path: str | PathLike[str],
     device: str = "cpu",
     *,
+    threads: int | None = None,
     base: MakeBase | None = None,
     f: MakeField | None = None,
 ) -> Model:
     """Open a model folder. No code in it is ever run: pass custom classes as to `train`."""
+    thread_count(threads)  # refused now, if it is no number of threads
     parts = read_parts(Path(path), CustomModules(base, f))
     parts.network.to(find_device(device))
-    return Model(*parts)
+    model = Model(*parts)
+    model.threads = threads
+    return model

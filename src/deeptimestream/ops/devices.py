@@ -7,12 +7,14 @@ from deeptimestream.errors import InputError
 
 
 def find_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"There is no device {str(name)!r}. Use cpu, cuda or cuda:N.")
+        raise InputError(f"There is no device {str(name)!r}. Use auto, cpu, cuda or cuda:N.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU {str(name)!r} here. Use --device cpu.")
     return device

@@ -3,7 +3,9 @@
 Nothing is checked while a graph is traced, where comparing a size would fix a free axis.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from torch import Tensor
 
@@ -22,13 +24,29 @@ from deeptimestream.ops.modes import check_mode_count
 from deeptimestream.ops.parameters import Gate, Layer
 from deeptimestream.ops.reference.perceptron import dice as reference_dice
 
+_trusted = ContextVar("trusted", default=False)
+
+
+@contextmanager
+def trusting(trusted: bool = True) -> Iterator[None]:
+    """For the package's own layers, on a batch that it built: a request would feel the checks."""
+    token = _trusted.set(trusted)
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
+def _checks() -> bool:
+    return not (is_traced() or _trusted.get())
+
 
 def embedding_bags(tables: Sequence[Tensor], bags: Sequence[Sequence[Tensor]]) -> Tensor:
     """The weighted sum of each bag's rows, with the tables side by side. Gradients are sparse.
 
     `bags` has, for each table, offsets [bags + 1], and the rows and weights [tokens] that they cut.
     """
-    if not is_traced():
+    if _checks():
         if len(tables) != len(bags) or not tables:
             raise InputError(
                 f"Give bags for each of the {len(tables)} tables, not for {len(bags)}."
@@ -44,7 +62,7 @@ def embedding_bags(tables: Sequence[Tensor], bags: Sequence[Sequence[Tensor]]) -
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`x @ weight.T + bias`, from [rows, inputs] to [rows, outputs]."""
-    if not is_traced():
+    if _checks():
         outputs, width = expect("weight", weight, (None, None), weight)
         expect("bias", bias, (outputs,), weight)
         expect("x", x, (None, width), weight)
@@ -53,7 +71,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def dice(x: Tensor, gate: Gate, adapting: bool) -> Tensor:
     """Dice over the last axis. If `adapting`, the gradient allows for the mean following `x`."""
-    if not is_traced():
+    if _checks():
         size = expect("alpha", gate[0], (None,), gate[0])
         expect("x", x, (*x.shape[:-1], *size), gate[0])
         for vector in gate[1:]:
@@ -65,7 +83,7 @@ def perceptron(
     x: Tensor, layers: Sequence[Layer], gates: Sequence[Gate], adapting: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """Linear layers with `dice` between them. Returns the output and each Dice's detached input."""
-    if not is_traced():
+    if _checks():
         if len(layers) != len(gates) + 1:
             raise InputError(f"{len(layers)} layers cannot have {len(gates)} Dice between them.")
         first = layers[0][0]
@@ -80,7 +98,7 @@ def perceptron(
 
 def pool(events: Tensor, history: JaggedHistory, weights: Tensor | None = None) -> Tensor:
     """The sum of each window, [events, size] to [queries, size], with a weight for each pair."""
-    if not is_traced():
+    if _checks():
         expect("events", events, (None, None), events)
         expect_history(history, events)
         if weights is not None:
@@ -95,7 +113,7 @@ def attention(
 
     `query` is [queries, size] and `keys` is [events, size]. The `third` layer has no bias.
     """
-    if not is_traced():
+    if _checks():
         _, size = expect("keys", keys, (None, None), keys)
         expect_history(history, keys)
         expect("query", query, (history.start.shape[0], size), keys)
@@ -118,7 +136,7 @@ def gru(inputs: Tensor, weight: Tensor, bias: Tensor, history: JaggedHistory) ->
     `inputs` [events, 3 size] is the events' share of the reset gate, the update gate and the
     proposal. `weight` [3 size, size] and `bias` give the state's share.
     """
-    if not is_traced():
+    if _checks():
         _check_recurrence(inputs, weight, bias, history)
     return backend_for(inputs).gru(inputs, weight, bias, history)
 
@@ -127,7 +145,7 @@ def augru(
     inputs: Tensor, weight: Tensor, bias: Tensor, history: JaggedHistory, attention: Tensor
 ) -> Tensor:
     """Each window's last state, [queries, size], of a `gru` with its update gate scaled."""
-    if not is_traced():
+    if _checks():
         _check_recurrence(inputs, weight, bias, history)
         expect("attention", attention, (history.query_pairs,), inputs)
     return backend_for(inputs).augru(inputs, weight, bias, history, attention)
@@ -156,7 +174,7 @@ def decayed_history_match(
     A mode's state is the sum of a window's events, each weighted by decay × wave / √length. The
     results are [candidates, modes] and [pairs]. Neither has a gradient.
     """
-    if not is_traced():
+    if _checks():
         count, size = expect("events", events, (None, None), events)
         expect_history(history, events)
         expect("target", target, (history.query.shape[0], size), events)
@@ -173,7 +191,7 @@ def decayed_history_match(
 
 def sampled_softmax_loss(vector: Tensor, positive: Tensor, negatives: Tensor) -> Tensor:
     """The summed cross-entropy of picking each row's positive from among the shared negatives."""
-    if not is_traced():
+    if _checks():
         rows, size = expect("vector", vector, (None, None), vector)
         expect("positive", positive, (rows, size), vector)
         expect("negatives", negatives, (None, size), vector)
@@ -187,7 +205,7 @@ def adagrad_step(
 
     `squares` has a sum for each row of `weight`, and `decay` shrinks only the `rows` given.
     """
-    if not is_traced():
+    if _checks():
         count, size = expect("weight", weight, (None, None), weight)
         expect("squares", squares, (count,), weight, (weight.dtype,))
         expect("values", values, (expect_rows(rows, weight), size), weight, (weight.dtype,))

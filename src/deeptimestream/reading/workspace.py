@@ -14,6 +14,7 @@ import pyarrow as pa
 from deeptimestream.errors import InputError
 from deeptimestream.reading.formats.sheet import BATCH_ROWS
 from deeptimestream.storage.columns import ColumnStore, in_memory
+from deeptimestream.storage.cores import table_threads
 from deeptimestream.storage.disk import DiskStore, on_disk, parse_size
 
 
@@ -87,6 +88,7 @@ def workspace(folder: Path | None = None, memory_limit: str | None = None) -> It
     try:
         with duckdb.connect(config=config) as db:  # type: ignore[arg-type]
             db.execute("SET enable_progress_bar = false")
+            db.execute("SET threads = ?", [table_threads()])
             # DuckDB takes a stream for one row, and would build a join's hash table of the events.
             db.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
             if limit := parse_size(memory_limit) if memory_limit else on_disk().memory_limit:

@@ -7,13 +7,15 @@ from torch import from_numpy
 
 from deeptimestream.features.counter import NEVER
 from deeptimestream.features.entities import ITEM_TABLES
+from deeptimestream.features.pairs import Neighbourhoods
 from deeptimestream.features.store import Counts, FeatureStore
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.attributes import AFTER, ticks
 from deeptimestream.nn.batch import Batch, Timing, TokenBags
+from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.sampling.candidates import Candidates
-from deeptimestream.storage.arrays import Array, changes, offsets_of, ranges
+from deeptimestream.storage.arrays import Array, changes
 
 _NO_ITEMS = np.empty(0, dtype=np.int32)
 
@@ -39,9 +41,12 @@ def assemble(store: FeatureStore, candidates: Candidates) -> Batch:
 
 
 def read_features(
-    store: FeatureStore, candidates: Candidates, sampled_negatives: Array = _NO_ITEMS
+    store: FeatureStore,
+    candidates: Candidates,
+    sampled_negatives: Array = _NO_ITEMS,
+    near: Neighbourhoods | None = None,
 ) -> Features:
-    """`sampled_negatives` are items to embed for the auxiliary losses."""
+    """`sampled_negatives` are items to embed for the auxiliary losses. A caller may have `near`."""
     queries, query = candidates.queries()
     entities, item, context, time = (
         store.entities,
@@ -52,14 +57,9 @@ def read_features(
     clicks, low, high = history = store.histories(queries)
 
     opens_run = changes(queries.user) | store.spec.separate_histories
-    opens_run[1:] |= (low[1:] > high[:-1]) | (low[1:] < low[:-1]) | (high[1:] < high[:-1])
     if (profiles := entities.bags.get("profile")) and profiles.is_dated:
         opens_run |= changes(profiles.slots(queries.user, queries.tick))
-    opener, run = np.flatnonzero(opens_run), np.cumsum(opens_run) - 1
-    run_low = low[opener]
-    run_length = high[np.append(opener, len(run))[1:] - 1] - run_low
-    events = ranges(run_low, run_length)
-    start, length = low + (offsets_of(run_length)[:-1] - run_low)[run], high - low
+    events, event_run, run, start, length = _lay_out_runs(opens_run, low, high)
 
     event_time, counts = clicks.time[events], None
     items, tick = np.concatenate([clicks.item[events], item, sampled_negatives]), None
@@ -69,7 +69,7 @@ def read_features(
         tick = np.concatenate([ticks(event_time, AFTER), queries.tick[query], oldest])
     bags = {name: table.take(items, tick) for name, table in tables.items()}
     if profiles:
-        bags["profile"] = profiles.take(queries.user[opener], queries.tick[opener])
+        bags["profile"] = profiles.take(queries.user[opens_run], queries.tick[opens_run])
     if context is not None:
         bags["context"] = context
 
@@ -77,13 +77,36 @@ def read_features(
         codes = None
         if context is not None and store.spec.keys_of("context"):
             codes = entities.vocabularies["context"].codes(context)
-        counts = store.counts(queries, history, query, item, codes)
-    event_run = np.repeat(np.arange(len(opener)), run_length)
+        counts = store.counts(queries, history, query, item, codes, near)
     marks = clicks.marks[events] if store.spec.reads_history_marks else None  # type: ignore[index]
     slate = candidates.requests() if store.spec.slate else None
     return Features(
         bags, event_time, event_run, time, run, start, length, query, counts, marks, slate
     )
+
+
+@kernel
+def _lay_out_runs(opens_run: Array, low: Array, high: Array) -> tuple[Array, ...]:
+    """The batch's events and their runs, then each query's run, start and length.
+
+    A query also opens a run, in `opens_run`, unless its slice moves on from the one before.
+    """
+    run, start, length = np.empty_like(low), np.empty_like(low), np.empty_like(low)
+    runs = size = 0
+    for query in range(len(low)):
+        last = max(query - 1, 0)
+        opens_run[query] |= not low[last] <= low[query] <= high[last] <= high[query]
+        runs += opens_run[query]
+        size += high[query] - (low[query] if opens_run[query] else high[last])
+        run[query], length[query] = runs - 1, high[query] - low[query]
+        start[query] = size - length[query]
+    events, event_run = np.empty(size, dtype=np.int64), np.empty(size, dtype=np.int64)
+    filled = 0
+    for query in range(len(low)):
+        for place in range(filled, start[query] + length[query]):
+            events[place], event_run[place] = low[query] + place - start[query], run[query]
+        filled = start[query] + length[query]
+    return events, event_run, run, start, length
 
 
 def as_batch(store: FeatureStore, features: Features, clicked: Array | None = None) -> Batch:

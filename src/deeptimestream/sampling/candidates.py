@@ -11,7 +11,8 @@ from deeptimestream.features.store import Queries
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.attributes import BEFORE
 from deeptimestream.log.event_keys import NO_KEY
-from deeptimestream.storage.arrays import Array, changes, stable_order
+from deeptimestream.ops.cpu.simd import kernel
+from deeptimestream.storage.arrays import Array, changes, frozen, stable_order
 
 
 class Candidates(NamedTuple):
@@ -32,8 +33,8 @@ class Candidates(NamedTuple):
     def queries(self) -> tuple[Queries, Array]:
         """The queries, and the number of each row's."""
         as_of = self.time if self.as_of is None else self.as_of
-        is_first = changes(*(c for c in (self.user, self.time, as_of, self.tie) if c is not None))
-        first, query = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+        columns = self.user, self.time, as_of, self.time if self.tie is None else self.tie
+        first, query = _stretches(*(frozen(column, np.int64) for column in columns))
         user = np.maximum(self.user[first], UNKNOWN)
         tie = 0 if self.tie is None else self.tie[first]
         return Queries(user, self.time[first], as_of[first], tie, self.phase), query
@@ -61,6 +62,18 @@ class Candidates(NamedTuple):
             cuts = np.flatnonzero(reaches_back_to == np.arange(len(self.user)))
             starts = np.unique(cuts[np.searchsorted(cuts, starts, side="right") - 1]).tolist()
         return [slice(*ends) for ends in pairwise([*starts, len(self.user)])]
+
+
+@kernel
+def _stretches(user: Array, time: Array, as_of: Array, tie: Array) -> tuple[Array, Array]:
+    """The first row of each stretch of equal rows, and the stretch of each row."""
+    first, stretch, count = np.empty_like(user), np.empty_like(user), 0
+    for row in range(len(user)):
+        first[count], last = row, max(row - 1, 0)
+        is_new = (row == 0) | (user[row] != user[last]) | (time[row] != time[last])
+        count += is_new | (as_of[row] != as_of[last]) | (tie[row] != tie[last])
+        stretch[row] = count - 1
+    return first[:count], stretch
 
 
 class Samples(NamedTuple):

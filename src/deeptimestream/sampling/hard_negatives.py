@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deeptimestream.features.counter import Groups
 from deeptimestream.features.pairs import Neighbourhoods
 from deeptimestream.features.store import FeatureStore
-from deeptimestream.ops.cpu.search import search_sorted
+from deeptimestream.ops.cpu.search import bisect_each, search_sorted
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
-from deeptimestream.storage.arrays import Array, frozen
+from deeptimestream.storage.arrays import Array, frozen, stable_order
 
 OWN_EVENTS = 256  # the user's last, that their own items are drawn from
 TREND = 0.02  # of the clicks: the newest, that trending items are drawn from
@@ -50,11 +51,9 @@ class HardNegatives:
         events = events[:: max(len(events) // CLICKS_KEPT, 1)]
         events = events[np.argsort(dataset.time[events], kind="stable")]
         self.trend_item, self.trend_time = dataset.item[events], dataset.time[events]
-        self.trend_keys = np.sort(self.trend_key(self.trend_item, np.arange(len(events))))
+        self.trend_places = frozen(stable_order(self.trend_item), np.int64)  # item by item
+        self.trend_groups = Groups.of(self.trend_item[self.trend_places])
         self.first_seen = np.sort(dataset.first_seen)
-
-    def trend_key(self, item: Array, place: Array) -> Array:
-        return item.astype(np.int64) * (len(self.trend_item) + 1) + place
 
     def for_rows(self, rows: Candidates, logged_time: Array) -> "Proposal":
         """`logged_time` is each row's own, which training may have moved."""
@@ -64,12 +63,13 @@ class HardNegatives:
         trend_end = search_sorted(self.trend_time, time)
         trend_start = np.maximum(trend_end - int(np.ceil(TREND * len(self.trend_time))), 0)
         before = store.visible_before(True, queries.time, queries.as_of)
-        low, high = self.clicks.windows(store.entities.user_of(queries.user), before)
+        low, high = own = self.clicks.windows(
+            store.entities.user_of(queries.user), before, OWN_EVENTS
+        )
         near = None
         if pairs := store.spec.pairs:
             near = store.neighbourhoods(queries, store.histories(queries), pairs)
         has_items = np.column_stack([trend_end > 0, high > low, (high > low) & (near is not None)])
-        own = np.maximum(low, high - OWN_EVENTS), high
         catalogue = search_sorted(self.first_seen, time)
         return Proposal(
             self, query, has_items * self.shares, catalogue, (trend_start, trend_end), own, near
@@ -111,8 +111,9 @@ class Proposal:
         """[rows, 1], to add to the logits of these items in these rows."""
         source, query = self.source, self.query[rows]
         shares, (start, end) = self.shares[query], (each[query] for each in self.trend)
-        keys = source.trend_key(item, start), source.trend_key(item, end)
-        first, last = (search_sorted(source.trend_keys, each) for each in keys)
+        low, high = source.trend_groups.find(item)
+        last = bisect_each(source.trend_places, frozen(end, np.int64), low, high)
+        first = bisect_each(source.trend_places, frozen(start, np.int64), low, last)
         chance = shares[:, 0] * (last - first) / np.maximum(end - start, 1)
         low, high = (each[query] for each in self.own)
         own = _count(source.clicks.item, low, high, frozen(item, np.int32))

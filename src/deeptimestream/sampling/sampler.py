@@ -156,16 +156,17 @@ class BatchSampler:
         )
         return np.array_split(order, self.rounds(processes))
 
-    def share(self, runs: Array, rank: int, processes: int) -> Array:
-        """One process's runs of a round. All wait for the slowest, so the work is dealt evenly."""
+    def shares(self, runs: Array, processes: int) -> list[Array]:
+        """Each process's runs of a round. All wait for the slowest, so the work is dealt evenly."""
         if processes == 1:
-            return runs
+            return [runs]
         lengths = self._lengths[runs]
         middles = self.events[self._starts[runs] + lengths // 2]
         cost = lengths * (SAMPLE_COST + self._history_lengths(middles))
         lap, seat = np.divmod(np.arange(len(runs)), processes)
         dealt_to = np.where(lap % 2, processes - 1 - seat, seat)  # there and back again
-        return runs[np.argsort(-cost, kind="stable")[dealt_to == rank]]
+        runs = runs[np.argsort(-cost, kind="stable")]
+        return [runs[dealt_to == rank] for rank in range(processes)]
 
     def step(self, runs: Array, number: int) -> Step:
         dataset, settings = self.dataset, self.settings
@@ -177,12 +178,13 @@ class BatchSampler:
         logged_time, offset = samples.rows.time, None
         weight = np.interp(logged_time, *self._weight_by_time).astype(np.float32)
         samples = samples._replace(rows=self._augment(samples.rows, random))
+        near = None
         if proposal := self._hard and self._hard.for_rows(samples.rows, logged_time):
             samples, kept = proposal.applied(samples, random)
-            weight = weight[kept]
+            weight, near = weight[kept], proposal.near  # a click is kept, and so is its query
         negatives = random.choice(self._catalogue, SAMPLED_NEGATIVES)
         negatives[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half by popularity
-        features = read_features(self.feature_store, samples.rows, negatives)
+        features = read_features(self.feature_store, samples.rows, negatives, near)
         if proposal:
             pair_sums = None if features.counts is None else features.counts.pair_sums
             offset = proposal.offsets(kept, samples.rows.item, pair_sums)

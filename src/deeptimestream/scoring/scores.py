@@ -6,13 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from deeptimestream.features.entities import OWNER_TABLES, Entities
 from deeptimestream.features.overrides import Aliases, Overrides
 from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.event_log import EventLog
+from deeptimestream.nn.batch import Batch
 from deeptimestream.nn.network import Network
+from deeptimestream.ops.functional import trusting
+from deeptimestream.ops.threads import on_every_thread, using_threads
 from deeptimestream.sampling.batches import assemble
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.prefetch import prefetch
@@ -20,7 +24,7 @@ from deeptimestream.sampling.slates import check_requests
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
 
-BATCH = 8192
+BATCH = 4096
 MOST_PAIRS = 1_000_000  # of a row and an event, which bound memory
 
 
@@ -32,21 +36,29 @@ def score_rows(network: Network, store: FeatureStore, rows: Candidates) -> Array
 @torch.inference_mode()
 def score_objectives(network: Network, store: FeatureStore, rows: Candidates) -> Array:
     """[rows, objectives]. Fastest if sorted by user and time, so that rows share histories."""
-    size, most = len(rows.user), min(BATCH, MOST_PAIRS // network.spec.max_history)
-    objectives = network.spec.marks.objectives
+    spec, device, size = network.spec, network.device, len(rows.user)
+    most, objectives = min(BATCH, MOST_PAIRS // spec.max_history), spec.marks.objectives
+
+    def batch_of(block: slice) -> Batch:
+        return assemble(store, rows.take(np.arange(block.start, block.stop)))
+
     if size <= most:
-        logits = (
-            network(assemble(store, rows).to(network.device)).logits if size else torch.empty(0)
-        )
+        logits = _logits(network, assemble(store, rows)) if size else torch.empty(0)
     else:
-        blocks = rows.blocks(range(0, size, most), whole_requests=network.spec.slate)
-        logits, device = torch.empty(size, objectives, device=network.device), network.device
-        batches = prefetch(
-            lambda b: assemble(store, rows.take(np.arange(b.start, b.stop))), blocks, device
-        )
-        for block, batch in zip(blocks, batches, strict=True):
-            logits[block] = network(batch.to(device)).logits.view(-1, objectives)
+        blocks = rows.blocks(range(0, size, most), whole_requests=spec.slate)
+        with using_threads(None):
+            if device.type == "cpu" and not network.custom.names:  # which may not be thread-safe
+                parts = [_logits(network, batch_of(blocks[0]))]  # alone, as it builds the indexes
+                parts += on_every_thread(lambda b: _logits(network, batch_of(b)), blocks[1:])
+            else:
+                parts = [_logits(network, each) for each in prefetch(batch_of, blocks, device)]
+        logits = torch.cat(parts)
     return logits.cpu().double().sigmoid_().numpy().reshape(size, objectives)
+
+
+def _logits(network: Network, batch: Batch) -> Tensor:
+    with torch.inference_mode(), trusting(not network.custom.names):
+        return network(batch.to(network.device)).logits
 
 
 def score_candidates(network: Network, store: FeatureStore, log: EventLog) -> Array:

@@ -83,7 +83,7 @@ def ranges(starts: Array, lengths: Array) -> Array:
 def frozen(array: Array, dtype: Any) -> Array:
     """A read-only view. Numba compiles anew for writable arrays, and mapped files are not."""
     view = np.ascontiguousarray(array, dtype=dtype).view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

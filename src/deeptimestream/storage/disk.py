@@ -16,6 +16,7 @@ import pyarrow as pa
 from deeptimestream.errors import InputError
 from deeptimestream.storage.arrays import Array, stable_order
 from deeptimestream.storage.columns import ColumnStore, in_memory
+from deeptimestream.storage.cores import table_threads
 from deeptimestream.storage.index import Index
 from deeptimestream.storage.outputs import SCRATCH, locked
 
@@ -77,6 +78,7 @@ class DiskStore(ColumnStore):
         try:
             with tempfile.TemporaryDirectory(dir=self.folder) as spill, duckdb.connect() as db:
                 db.execute("SET enable_progress_bar = false")
+                db.execute("SET threads = ?", [table_threads()])
                 db.execute("SET temp_directory = ?", [spill])
                 db.execute("SET memory_limit = ?", [f"{limit}B"])
                 ordered = db.from_arrow(rows).order(", ".join(names)).select("position")

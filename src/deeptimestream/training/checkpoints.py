@@ -61,7 +61,7 @@ class Identity(NamedTuple):
             return "had other data"
         for name, value in (self.steps or {}).items():
             if earlier.steps and (old := earlier.steps[name]) != value:
-                why = " (by default it depends on the device)" * (name == "batch_size")
+                why = " (by default it depends on --device)" * (name == "batch_size")
                 return f"had {name} = {old}, and this one has {value}{why}"
         return None if self.start == earlier.start else "started from another model"
 

@@ -4,12 +4,13 @@ import json
 import math
 import time
 import zlib
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from rich.progress import Progress
+from torch import Tensor
 
 from deeptimestream.errors import InputError
 from deeptimestream.evaluation.choice import deciding_metric, merit
@@ -17,9 +18,7 @@ from deeptimestream.evaluation.held_out import HeldOut
 from deeptimestream.evaluation.record import VALID_FIGURES, Epoch, Metrics
 from deeptimestream.evaluation.tables import METRIC_NAMES
 from deeptimestream.nn.network import Network
-from deeptimestream.sampling.prefetch import prefetch
-from deeptimestream.sampling.sampler import BatchSampler, Step
-from deeptimestream.storage.arrays import Array
+from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.storage.signals import signals_deferred
 from deeptimestream.training.calibration import calibrate
 from deeptimestream.training.checkpoints import Identity
@@ -27,6 +26,7 @@ from deeptimestream.training.distributed.gradients import GradientPool
 from deeptimestream.training.held_out import shared_scorer
 from deeptimestream.training.run import RunContext
 from deeptimestream.training.state import Position, State
+from deeptimestream.training.steps import Steps, steps_for
 from deeptimestream.training.trainer import Trainer
 
 _CHECK_EVERY = 256  # rounds between looks at the loss, each of which makes a GPU wait
@@ -67,10 +67,12 @@ def fit(
         if run.checkpoints:
             run.checkpoints.begin("more" if valid is None else "train", identity, state)
     resumed_at, position = state.trainer.steps, state.position
-    loop = _Loop(state, sampler, rounds, progress, run, GradientPool(run.group, network))
-    if resumed_at:
-        loop.report(f"Resuming after step {resumed_at:,}.")
-    with closing(run.curves):
+    learns = settings.epochs > 0 and not position.finished
+    chosen = steps_for(trainer, sampler, run.group) if learns else nullcontext()
+    with closing(run.curves), chosen as steps:
+        loop = _Loop(state, sampler, rounds, progress, run, GradientPool(run.group, network), steps)
+        if resumed_at:
+            loop.report(f"Resuming after step {resumed_at:,}.")
         run.curves.begin(position.curve, resumed_at)
         while not position.finished:
             loop.run_epoch(valid)
@@ -92,6 +94,7 @@ class _Loop:
     progress: Progress
     run: RunContext
     gradients: GradientPool
+    steps: Steps | None  # None if there is nothing to learn
 
     def run_epoch(self, valid: HeldOut | None) -> None:
         position, settings = self.state.position, self.sampler.settings
@@ -123,19 +126,25 @@ class _Loop:
             f"epoch {position.epoch}", total=self.rounds, completed=position.rounds
         )
         started = time.perf_counter() - position.seconds
-        total = torch.tensor(position.loss, device=device)
-        runs = self.sampler.epoch(position.epoch, group.size)
-        left = range(position.rounds, self.rounds)
+        total, seen = torch.tensor(position.loss, device=device), torch.tensor(0, device=device)
+        runs, earlier = self.sampler.epoch(position.epoch, group.size), position.epoch - 1
+        assert self.steps is not None
+        rounds = self.steps.gradients(runs, position.rounds, earlier * self.rounds)
 
         def sync_position() -> None:
             position.loss = _check_finite(float(total), position.epoch)
+            position.samples += int(seen)
+            seen.zero_()
             position.seconds = time.perf_counter() - started
 
         stopping = False
-        with signals_deferred(checkpoints is not None) as stops:
-            for step in prefetch(lambda number: self._step(runs[number], number), left, device):
-                loss, stopping = self._learn_from(step, bool(stops))
+        with signals_deferred(checkpoints is not None) as stops, closing(rounds):
+            for loss, samples in rounds:
+                loss, samples, stopping = self.gradients.sum(loss, samples, bool(stops))
+                if isinstance(samples, Tensor) or samples:  # a GPU is not asked
+                    trainer.update()
                 total += loss
+                seen += samples
                 position.rounds += 1
                 self.progress.advance(task)
                 if position.rounds % _CHECK_EVERY == 0 and position.rounds < self.rounds:
@@ -154,26 +163,6 @@ class _Loop:
         sync_position()
         self.progress.remove_task(task)
         return position.loss / (self.rounds * group.size)
-
-    def _step(self, runs: Array, round_number: int) -> Step | None:
-        """This process's batch for the round, or None if there are too few runs to give it one."""
-        group = self.run.group
-        earlier = (self.state.position.epoch - 1) * self.rounds + round_number
-        local = self.sampler.share(runs, group.rank, group.size)
-        return self.sampler.step(local, earlier * group.size + group.rank) if len(local) else None
-
-    def _learn_from(self, step: Step | None, stopping: bool) -> tuple[torch.Tensor, bool]:
-        """The round's loss, and whether any process has been told to stop."""
-        trainer, samples = self.state.trainer, 0 if step is None else len(step.label)
-        network = trainer.network
-        loss = (
-            trainer.backward(step) if step and samples else torch.zeros((), device=network.device)
-        )
-        loss, samples, stopping = self.gradients.sum(loss, samples, stopping)
-        if samples:
-            trainer.update()
-        self.state.position.samples += samples
-        return loss, stopping
 
     def _figures_so_far(self) -> dict[str, float | None]:
         position = self.state.position

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from deeptimestream.nn.embeddings import EmbeddingTable
 from deeptimestream.ops.functional import adagrad_step
@@ -14,15 +15,17 @@ class RowAdagrad:
     Like DIN's mini-batch aware regulariser, `decay` weighs on a row only when it is used.
     """
 
-    def __init__(self, tables: Iterable[EmbeddingTable], rate: float) -> None:
-        self.tables, self.rate = list(tables), rate
+    def __init__(self, tables: Iterable[EmbeddingTable], rate: float, decay: float) -> None:
+        self.tables, self.rate, self.decay = list(tables), rate, decay
 
-    @torch.no_grad()
-    def step(self, decay: float) -> None:
+    def step(self) -> None:
         """Apply the tables' sparse gradients, and clear them."""
         for table in self.tables:
             if (gradient := table.weight.grad) is not None:
                 # The public `indices` needs `coalesce`, which sorts, and makes the host wait.
-                rows, values = gradient._indices()[0], gradient._values()
-                adagrad_step(table.weight, table.squares, rows, values, self.rate, decay)
+                self.apply(table, gradient._indices()[0], gradient._values())
                 table.weight.grad = None
+
+    @torch.no_grad()
+    def apply(self, table: EmbeddingTable, rows: Tensor, values: Tensor) -> None:
+        adagrad_step(table.weight, table.squares, rows, values, self.rate, self.decay)

@@ -16,6 +16,7 @@ from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.merge import with_attributes_of
 from deeptimestream.model.model import Model, load
 from deeptimestream.nn.custom import BUILT_IN, CustomModules, MakeField
+from deeptimestream.ops.threads import takes_threads
 from deeptimestream.reading import Source, read_events
 from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.sampler import BatchSampler
@@ -38,13 +39,15 @@ from deeptimestream.training.trainer import Trainer
 _FORMAT_1_DEFAULTS = {"train_negatives": 1, "recency": 3.0}
 
 
+@takes_threads
 def train(
     log: EventLog | Source,
     *,
     f: MakeField | None = None,
     init_from: Model | Folder | None = None,
     refit: bool | None = None,
-    device: str = "cpu",
+    device: str = "auto",
+    threads: int | None = None,
     progress: bool = True,
     run_folder: Folder | None = None,
     resume: bool = False,
@@ -59,6 +62,7 @@ def train(
     false or `epochs` is 0; the metrics are from before that.
     `run_folder` gets the curves as they grow and checkpoints, which `resume` carries on from.
     `base` may be a custom module class, and `f` one for the dz/dt of `neural`.
+    `device` auto is a GPU if there is one, and `threads` the most cores to use.
     Under torchrun the processes train together, and each returns the same model.
     """
     custom, settings = custom_modules(settings, f)
@@ -114,8 +118,10 @@ def train_on(
     network = new_network(sampler, custom)
     if len(sample.label):
         network.fit_whitening(sample.batch)
-        # On a throwaway, so that compiling is not counted as training.
-        Trainer(copy.deepcopy(network).to(device), sampler.steps, sampler.batch_size).step(sample)
+    # On a throwaway, so that compiling is not counted as training. But where there is a GPU, a
+    # process that has run autograd cannot fork workers.
+    if len(sample.label) and not torch.cuda.device_count():
+        Trainer(copy.deepcopy(network), sampler.steps, sampler.batch_size).step(sample)
     if base is not None:
         start_from(base, network, dataset)
     earlier = 0 if base is None else base.record.best_epoch

@@ -1,6 +1,7 @@
 """One step of training, and the running average of the weights that becomes the model."""
 
 import copy
+from collections.abc import Generator
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ WARM_UP = 16  # steps
 FULL_RATE = 128  # steps, after which the learning rate falls with the square root of their number
 AVERAGE_OVER = 0.25  # of the steps so far
 AVERAGINGS_AN_EPOCH = 32  # each is a pass over the whole of every table
+
+Gradients = Generator[tuple[Tensor, int | Tensor], None, None]  # each step's loss and samples
 
 
 class Trainer:
@@ -31,10 +34,10 @@ class Trainer:
         """
         settings = network.settings
         self.network, self.average = network.train(), copy.deepcopy(network).eval()
-        self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate)
+        decay = settings.embedding_decay / batch_size  # as the loss is a mean
+        self.sparse = RowAdagrad(network.embeddings.tables.values(), settings.embedding_rate, decay)
         self._rate = rate or settings.learning_rate
         self.dense = torch.optim.Adam(network.dense_parameters(), self._rate, fused=True)
-        self._decay = settings.embedding_decay / batch_size  # as the loss is a mean
         self.steps, self._earlier = 0, earlier
         self._steps_an_epoch, self._averaged_at = steps_an_epoch, 0
 
@@ -59,7 +62,7 @@ class Trainer:
         pace = min(step / WARM_UP, 1, (FULL_RATE / (self._earlier + step)) ** 0.5)
         self.dense.param_groups[0]["lr"] = self._rate * pace
         self.dense.step()
-        self.sparse.step(self._decay)
+        self.sparse.step()
         self.dense.zero_grad()
         self.steps += 1
         if self.steps - self._averaged_at >= max(self._steps_an_epoch / AVERAGINGS_AN_EPOCH, 2):

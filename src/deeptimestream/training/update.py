@@ -18,6 +18,7 @@ from deeptimestream.log.event_log import EventLog
 from deeptimestream.log.merge import merge_logs
 from deeptimestream.model.model import Model, load
 from deeptimestream.nn.network import Network
+from deeptimestream.ops.threads import takes_threads
 from deeptimestream.reading import Source
 from deeptimestream.sampling.candidates import Samples
 from deeptimestream.sampling.dataset import Dataset, too_few
@@ -38,6 +39,7 @@ _WORSE_BY = 0.1  # nats of log loss, on events just learned, that count as havin
 _ENOUGH_ROWS = 1000  # to tell that from chance
 
 
+@takes_threads
 def update(
     model: Model | Folder,
     events: EventLog | Source,
@@ -46,7 +48,8 @@ def update(
     users: Source = None,
     learning_rate: float | None = None,
     leak_check: bool = True,
-    device: str = "cpu",
+    device: str = "auto",
+    threads: int | None = None,
     progress: bool = True,
     run_folder: Folder | None = None,
     resume: bool = False,

@@ -1,6 +1,7 @@
 """DIN's attention, a tile of pairs at a time. No layer's output ever leaves the cache.
 
-The backward pass works the tile out again, which is quicker than fetching it from memory.
+The backward pass works the first layer out again, which is quicker than fetching it from memory.
+Of the second it needs only which units were on, and that is kept as bits.
 """
 
 from typing import Any
@@ -13,17 +14,22 @@ from torch.autograd.function import once_differentiable
 from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
-from deeptimestream.ops.cpu.matmul import multiply
+from deeptimestream.ops.cpu.matmul import multiply, transposed
 from deeptimestream.ops.cpu.simd import (
     LANES,
+    WIDE,
     accumulate,
     exp,
     if_above,
+    in_lanes,
     inline,
     kernel,
     load,
+    load_whole,
+    positive_lanes,
     splat,
     store,
+    store_whole,
     total,
 )
 from deeptimestream.ops.history import JaggedHistory
@@ -56,14 +62,13 @@ class _Attention(torch.autograd.Function):
             array, tensors
         )
         start, length, offset = windows
-        network = on_product.T.copy(), second.T.copy(), bias[None], third
+        network = transposed(on_product), transposed(second), bias[None], third
         weights = floats(int(length.sum()))
+        ctx.on = np.empty((len(weights), -(-len(second) // LANES)), dtype=np.uint16)
 
         def work(s: slice) -> None:
             windows = query[s], from_query[s], start[s], length[s], offset[s]
-            _forward(
-                *windows, keys, from_key, *network, *_scratch(length, on_product, second), weights
-            )
+            _forward(*windows, keys, from_key, *network, weights, ctx.on)
 
         run(work, split_windows(start, length, on_product.size + second.size, apart=False))
         output = torch.from_numpy(weights)
@@ -75,34 +80,37 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, on_product, second, bias, third, start, length, offset, weights = saved(ctx)
         query, from_query, keys, from_key = inputs
-        network = on_product.T.copy(), second.T.copy(), bias[None], third
+        network = transposed(on_product), on_product, third.T * second
         d_query, d_from_query, d_keys, d_from_key = d_inputs = [zeros(*x.shape) for x in inputs]
         d_weights = array(gradient)
 
         def work(s: slice) -> list[Array]:
-            d_network = [zeros(*x.shape) for x in (network[0], second, *network[2:])]
-            scratch = _scratch(length, on_product, second)
+            sums = [zeros(*x.shape) for x in (network[0], second, third)]
             _backward(
                 *(query[s], from_query[s], start[s], length[s], offset[s], keys, from_key),
-                *(*network, on_product, second, *scratch, np.empty_like(scratch[1])),
-                *(weights, d_weights, d_query[s], d_from_query[s], d_keys, d_from_key, *d_network),
+                *(*network, weights, ctx.on, d_weights),
+                *(d_query[s], d_from_query[s], d_keys, d_from_key, *sums),
             )
-            return d_network
+            return sums
 
         shares = split_windows(start, length, 3 * (on_product.size + second.size), apart=True)
-        d_product, d_second, d_bias, d_third = summed(run(work, shares))
-        d_network = d_product.T, d_second, d_bias[0], d_third
+        d_product, by_input, by_unit = summed(run(work, shares))
+        # The sums leave out `third`, so that its own gradient follows from them.
+        second_, bias_, third_ = map(torch.from_numpy, (second, bias, third))
+        d_third = (by_input * second_).sum(1) + by_unit * bias_
+        d_network = d_product.T, by_input * third_.T, (by_unit * third_)[0], d_third
         return *map(torch.from_numpy, d_inputs), *d_network, None, None, None
 
 
-def _scratch(length: Array, on_product: Array, second: Array) -> list[Array]:
-    """A tile of products and of each hidden layer, with every row on its own cache lines."""
-    rows, widths = TILE + int(length.max(initial=0)), (*on_product.shape[::-1], len(second))
-    # Zeroed, because the lanes past a row's end are read too.
-    return [
-        torch.zeros(rows, -(-width // LANES) * LANES, dtype=torch.float32, device="cpu").numpy()
-        for width in widths
-    ]
+@kernel
+def _scratch(length: Array, width: int) -> Array:
+    """For a tile, with each row on cache lines of its own and with zeros past its end."""
+    rows, stride = TILE, -(-width // WIDE) * WIDE
+    for size in length:
+        rows = max(rows, TILE + size)
+    spare = np.zeros(rows * stride + WIDE, dtype=np.float32)
+    first = -np.int64(spare.ctypes.data // 4) % WIDE
+    return spare[first : first + rows * stride].reshape(rows, stride)
 
 
 @inline
@@ -114,7 +122,7 @@ def _tile_end(length: Array, window: int) -> tuple[int, int]:
 
 
 @kernel
-def _hidden_layers(
+def _first_layer(
     query: Array,
     from_query: Array,
     start: Array,
@@ -122,34 +130,29 @@ def _hidden_layers(
     keys: Array,
     from_key: Array,
     on_product: Array,
-    second: Array,
-    bias: Array,
     products: Array,
-    first_layer: Array,
-    second_layer: Array,
+    layer: Array,
     low: int,
     high: int,
 ) -> None:
-    """The first layer after its ReLU, and the second before."""
     pairs = 0
     for window in range(low, high):
         first, size = start[window], length[window]
         for column in range(0, keys.shape[1], LANES):
             q = load(query, window, column)
             for i in range(size):
-                store(products, pairs + i, column, q * load(keys, first + i, column))
+                store_whole(products, pairs + i, column, q * load(keys, first + i, column))
         pairs += size
-    multiply(first_layer, products[:pairs, : keys.shape[1]], on_product, None)
+    multiply(layer, products[:pairs, : keys.shape[1]], on_product, None)
     pairs = 0
     for window in range(low, high):
         first, size = start[window], length[window]
         for column in range(0, from_key.shape[1], LANES):
             q = load(from_query, window, column)
             for i in range(size):
-                z = load(first_layer, pairs + i, column) + q + load(from_key, first + i, column)
-                store(first_layer, pairs + i, column, if_above(z, 0, z, 0))
+                z = load_whole(layer, pairs + i, column) + q + load(from_key, first + i, column)
+                store_whole(layer, pairs + i, column, if_above(z, 0, z, 0))
         pairs += size
-    multiply(second_layer, first_layer[:pairs, : from_key.shape[1]], second, bias)
 
 
 @kernel
@@ -165,24 +168,25 @@ def _forward(
     second: Array,
     bias: Array,
     third: Array,
-    products: Array,
-    first_layer: Array,
-    second_layer: Array,
     weights: Array,
+    on: Array,
 ) -> None:
-    low = 0
+    products, first_layer = _scratch(length, keys.shape[1]), _scratch(length, len(second))
+    second_layer, low = _scratch(length, third.shape[1]), 0
     while low < len(start):
         high, pairs = _tile_end(length, low)
-        _hidden_layers(
-            query, from_query, start, length, keys, from_key, on_product, second, bias,
-            products, first_layer, second_layer, low, high,
+        _first_layer(
+            query, from_query, start, length, keys, from_key, on_product, products, first_layer,
+            low, high,
         )  # fmt: skip
+        multiply(second_layer, first_layer[:pairs, : len(second)], second, bias)
         for pair in range(pairs):
-            logit = splat(0)
-            for column in range(0, third.shape[1], LANES):
-                z = load(second_layer, pair, column)
-                logit += if_above(z, 0, z, 0) * load(third, 0, column)
-            weights[offset[low] + pair] = total(logit)
+            logit, place = splat(0), np.uint64(offset[low] + pair)
+            for part in range(on.shape[1]):
+                z = load_whole(second_layer, pair, part * LANES)
+                logit += if_above(z, 0, z, 0) * load(third, 0, part * LANES)
+                on[place, part] = positive_lanes(z)
+            weights[place] = total(logit)
         low = high
     for window in range(len(start)):
         _softmax(weights[None, offset[window] : offset[window] + length[window]])
@@ -211,34 +215,28 @@ def _backward(
     keys: Array,
     from_key: Array,
     on_product_t: Array,
-    second_t: Array,
-    bias: Array,
-    third: Array,
     on_product: Array,
-    second: Array,
-    products: Array,
-    first_layer: Array,
-    second_layer: Array,
-    d_first_layer: Array,
+    second: Array,  # each row times its unit's weight in the third layer
     weights: Array,
+    on: Array,
     d_weights: Array,
     d_query: Array,
     d_from_query: Array,
     d_keys: Array,
     d_from_key: Array,
     d_on_product_t: Array,
-    d_second: Array,
-    d_bias: Array,
-    d_third: Array,
+    by_input: Array,  # for each second unit, where it is on: Σ d_logit × the first layer
+    by_unit: Array,  # and Σ d_logit
 ) -> None:
-    size, first_size, second_size = keys.shape[1], from_key.shape[1], third.shape[1]
-    d_logits = np.empty(len(products), dtype=np.float32)
-    low = 0
+    size, (second_size, first_size) = keys.shape[1], second.shape
+    products, d_second_layer = _scratch(length, size), _scratch(length, second_size)
+    first_layer, d_first_layer = _scratch(length, first_size), _scratch(length, first_size)
+    d_logits, low = np.empty(len(products), dtype=np.float32), 0
     while low < len(start):
         high, pairs = _tile_end(length, low)
-        _hidden_layers(
-            query, from_query, start, length, keys, from_key, on_product_t, second_t, bias,
-            products, first_layer, second_layer, low, high,
+        _first_layer(
+            query, from_query, start, length, keys, from_key, on_product_t, products, first_layer,
+            low, high,
         )  # fmt: skip
         for window in range(low, high):
             expected = np.float32(0)
@@ -247,41 +245,38 @@ def _backward(
             for pair in range(offset[window], offset[window] + length[window]):
                 d_logits[pair - offset[low]] = weights[pair] * (d_weights[pair] - expected)
 
-        for column in range(0, second_size, LANES):  # second_layer becomes its own gradient
-            weight, d_weight, d_shift = load(third, 0, column), splat(0), splat(0)
+        for part in range(on.shape[1]):
+            d_shift = splat(0)
             for pair in range(pairs):
-                z = load(second_layer, pair, column)
-                d_weight += if_above(z, 0, z, 0) * d_logits[pair]
-                d = if_above(z, 0, weight * d_logits[pair], 0)
+                d = in_lanes(on[np.uint64(offset[low] + pair), part], splat(d_logits[pair]))
                 d_shift += d
-                store(second_layer, pair, column, d)
-            accumulate(d_third, 0, column, d_weight)
-            accumulate(d_bias, 0, column, d_shift)
-        d_second_layer = second_layer[:pairs, :second_size]
-        multiply(d_second, d_second_layer.T, first_layer[:pairs, :first_size], d_second)
-        multiply(d_first_layer, d_second_layer, second, None)
+                store_whole(d_second_layer, pair, part * LANES, d)
+            accumulate(by_unit, 0, part * LANES, d_shift)
+        d_second = d_second_layer[:pairs, :second_size]
+        multiply(by_input, d_second.T, first_layer[:pairs, :first_size], by_input)
+        multiply(d_first_layer, d_second, second, None)
 
         for window in range(low, high):
             first, pair = start[window], offset[window] - offset[low]
             for column in range(0, first_size, LANES):
                 d_own = splat(0)
                 for i in range(length[window]):
-                    z = load(first_layer, pair + i, column)
-                    d = if_above(z, 0, load(d_first_layer, pair + i, column), 0)
-                    store(d_first_layer, pair + i, column, d)
+                    z = load_whole(first_layer, pair + i, column)
+                    d = if_above(z, 0, load_whole(d_first_layer, pair + i, column), 0)
+                    store_whole(d_first_layer, pair + i, column, d)
                     accumulate(d_from_key, first + i, column, d)
                     d_own += d
                 store(d_from_query, window, column, d_own)
         d_first = d_first_layer[:pairs, :first_size]
         multiply(d_on_product_t, products[:pairs, :size].T, d_first, d_on_product_t)
-        multiply(products, d_first, on_product, None)  # and products theirs
+        multiply(products, d_first, on_product, None)  # which become their own gradient
 
         for window in range(low, high):
             first, pair = start[window], offset[window] - offset[low]
             for column in range(0, size, LANES):
                 q, d_own = load(query, window, column), splat(0)
                 for i in range(length[window]):
-                    d = load(products, pair + i, column)
+                    d = load_whole(products, pair + i, column)
                     accumulate(d_keys, first + i, column, d * q)
                     d_own += d * load(keys, first + i, column)
                 store(d_query, window, column, d_own)

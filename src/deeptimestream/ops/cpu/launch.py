@@ -21,7 +21,7 @@ from deeptimestream.storage.arrays import Array
 Result = TypeVar("Result")
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
-_WORTH_A_THREAD = 4_000_000  # multiply-adds
+_CALLBACK_COST = 1_500_000  # in multiply-adds
 _SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 _pool = threading.Lock()
 _this_thread = threading.local()
@@ -32,7 +32,8 @@ def array(tensor: Tensor) -> Array:
 
 
 def _parts(work: float) -> int:
-    return max(min(torch.get_num_threads(), int(work // _WORTH_A_THREAD)), 1)
+    """Shares start one at a time, as each needs the interpreter. Past this many, that wins."""
+    return max(min(torch.get_num_threads(), int((work / _CALLBACK_COST) ** 0.5)), 1)
 
 
 def split_rows(rows: int, cost: int) -> list[slice]:
@@ -43,7 +44,7 @@ def split_rows(rows: int, cost: int) -> list[slice]:
 
 def split_windows(start: Array, length: Array, cost: int, apart: bool) -> list[slice]:
     """Shares of about as many pairs. If `apart`, no event is in two of them, so each may write."""
-    parts = _parts((int(length.sum()) + len(length)) * cost)
+    parts = _parts((int(length.sum()) + len(length)) * cost) if len(length) > 1 else 1
     if parts == 1:
         return [slice(0, len(length))]
     work = np.cumsum(length + 1)

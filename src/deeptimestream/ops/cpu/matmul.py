@@ -6,6 +6,7 @@ sizes. This one keeps a block of the result in registers and reads the operands 
 
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -13,8 +14,9 @@ from numba.core.ccallback import CFunc
 
 from deeptimestream.ops.cpu.caching import keep_on_disk
 from deeptimestream.ops.cpu.processor import REGISTER_LANES, REGISTERS
-from deeptimestream.ops.cpu.simd import intrinsic
+from deeptimestream.ops.cpu.simd import intrinsic, kernel
 from deeptimestream.ops.cpu.vector_ir import FLOAT, broadcast, floats, lanewise_call, load, store
+from deeptimestream.storage.arrays import Array
 
 # For a block that is so many registers wide, the rows that fit beside a row of `b`.
 _BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
@@ -128,3 +130,18 @@ def multiply(_: Any, out: Any, a: Any, b: Any, start: Any) -> Any:
         builder.call(function, [*layout(0)[:2], *first, *left[:3], *right[:2], *left[3:], right[4]])
 
     return types.void(out, a, b, start), generate
+
+
+@kernel
+def transposed(matrix: Array) -> Array:
+    """A contiguous copy, several times faster than NumPy's."""
+    rows, columns = matrix.shape
+    out = np.empty((columns, rows), dtype=np.float32)
+    for top in range(0, rows - rows % 4, 4):
+        for column in range(columns):
+            for row in range(4):
+                out[column, np.uint64(top + row)] = matrix[np.uint64(top + row), column]
+    for row in range(rows - rows % 4, rows):
+        for column in range(columns):
+            out[column, row] = matrix[row, column]
+    return out

@@ -13,24 +13,23 @@ from deeptimestream.ops.constants import DICE_EPSILON
 from deeptimestream.ops.cpu.autograd import apply
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_rows, summed
-from deeptimestream.ops.cpu.matmul import multiply
+from deeptimestream.ops.cpu.matmul import multiply, transposed
 from deeptimestream.ops.cpu.simd import (
     LANES,
-    Lanes,
     accumulate,
-    inline,
     kernel,
     load,
+    prefetch_rows,
     sigmoid,
     splat,
-    sqrt,
     store,
 )
 from deeptimestream.ops.parameters import Gate, Layer
 from deeptimestream.storage.arrays import Array
 
 TILE = 120  # rows: a multiple of every block height
-ALPHA, MEAN, VARIANCE = range(3)
+ALPHA, SCALE, SHIFT = range(3)  # the rows of a Dice, where the last two standardise
+MEAN = 1  # among those of its gradient
 _NOTHING = zeros(0, 0)
 
 
@@ -44,44 +43,36 @@ def perceptron(
     parameters = [*layers[0]]
     for gate, layer in zip(gates, layers[1:], strict=True):
         parameters += gate[0], *layer
-    output, *hidden = apply(_Perceptron, x, [gate[1:] for gate in gates], adapting, *parameters)
+    output, *hidden = apply(_Perceptron, x, gates, adapting, *parameters)
     return output, hidden
 
 
 class _Perceptron(torch.autograd.Function):
-    """Takes the input, each Dice's mean and variance, then every weight, bias and alpha in turn.
+    """Takes the input, the gates, then every weight, bias and alpha in turn.
 
-    Returns the output, then each Dice's input. If `adapting`, the gradient of a mean is shared out
-    among the rows, as if it were the batch's own.
+    Returns the output, then each Dice's input. A Dice's output is never stored: the layer after it
+    works it out for each tile. If `adapting`, the gradient of a mean is shared out among the rows,
+    as if it were the batch's own.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        statistics: list[tuple[Tensor, Tensor]],
-        adapting: bool,
-        *parameters: Tensor,
+        ctx: Any, x: Tensor, gates: Sequence[Gate], adapting: bool, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
-        arrays = [array(parameter) for parameter in parameters]
-        weights, biases, alphas = arrays[0::3], arrays[1::3], arrays[2::3]
+        weights, biases = ([array(each) for each in parameters[first::3]] for first in (0, 1))
         # Copies, since the running figures move on before the backward pass.
-        dice = [
-            np.array([a, *map(array, each)]) for a, each in zip(alphas, statistics, strict=True)
-        ]
-        inputs = [array(x), *(floats(len(x), len(bias)) for bias in biases)]
-        affine = [*(floats(*after.shape) for after in inputs[1:-1]), inputs[-1]]
-        transposed = [np.ascontiguousarray(weight.T) for weight in weights]
+        dice = [_NOTHING, *(_standardising(*map(array, gate)) for gate in gates)]
+        flow = [array(x), *(floats(x.shape[0], len(bias)) for bias in biases)]
+        layers = list(zip(flow, dice, weights, biases, flow[1:], strict=False))
 
         def work(rows: slice) -> None:
-            for i, gate in enumerate([*dice, _NOTHING]):
-                outputs = affine[i][rows], inputs[i + 1][rows]
-                _forward(inputs[i][rows], transposed[i], biases[i][None], gate, *outputs)
+            for layer in layers:
+                _forward(*layer, rows.start, rows.stop)
 
-        run(work, split_rows(len(x), sum(weight.size for weight in weights)))
-        *hidden, output = map(torch.from_numpy, affine)
+        run(work, split_rows(x.shape[0], sum(weight.size for weight in weights)))
+        *hidden, output = map(torch.from_numpy, flow[1:])
         ctx.adapting, ctx.dice = adapting, dice
-        ctx.save_for_backward(x, *map(torch.from_numpy, inputs[1:-1]), *hidden, *parameters)
+        ctx.save_for_backward(x, *hidden, *parameters)
         ctx.mark_non_differentiable(*hidden)
         ctx.set_materialize_grads(False)
         return output, *hidden
@@ -90,21 +81,13 @@ class _Perceptron(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         """Each round goes back through one linear layer, and the Dice before it."""
-        tensors, depth = ctx.saved_tensors, len(ctx.dice) + 1
-        inputs, affine = tensors[:depth], tensors[depth : 2 * depth - 1]
-        layers = zip(
-            map(array, inputs),
-            map(array, tensors[2 * depth - 1 :: 3]),
-            [_NOTHING, *ctx.dice],
-            [_NOTHING, *map(array, affine)],
-            strict=True,
-        )
+        tensors, depth = ctx.saved_tensors, len(ctx.dice)
+        inputs, weights = map(array, tensors[:depth]), map(array, tensors[depth::3])
         d_out, share = array(gradient), _NOTHING
         gradients: list[Tensor] = []
-        for layer in reversed(list(layers)):
-            x, weight, dice, _affine = layer
+        for x, dice, weight in reversed(list(zip(inputs, ctx.dice, weights, strict=True))):
             d_x = floats(*x.shape) if len(dice) or ctx.needs_input_grad[0] else _NOTHING
-            work = partial(_backward_rows, layer, share, d_out, d_x)
+            work = partial(_backward_rows, x, dice, weight, share, d_out, d_x)
             d_weight, d_bias, d_dice = summed(run(work, split_rows(len(x), 2 * weight.size)))
             gradients[:0] = d_weight, d_bias[0]
             d_out = d_x
@@ -117,48 +100,70 @@ class _Perceptron(torch.autograd.Function):
 
 
 def _backward_rows(
-    layer: tuple[Array, ...], share: Array, d_out: Array, d_x: Array, rows: slice
+    x: Array, dice: Array, weight: Array, share: Array, d_out: Array, d_x: Array, rows: slice
 ) -> list[Array]:
-    x, weight, dice, affine = layer
     sums = [zeros(*weight.shape), zeros(1, len(weight)), zeros(*dice.shape)]
-    _backward(x[rows], weight, dice, affine[rows], share, d_out[rows], d_x[rows], *sums)
+    _backward(x[rows], dice, weight, share, d_out[rows], d_x[rows], *sums)
     return sums
 
 
-@inline
-def _gate(dice: Array, column: int) -> tuple[Lanes, Lanes, Lanes]:
-    """Alpha, and the scale and shift that standardise."""
-    scale = 1 / sqrt(load(dice, VARIANCE, column) + DICE_EPSILON)
-    return load(dice, ALPHA, column), scale, 0 - load(dice, MEAN, column) * scale
+@kernel
+def _standardising(alpha: Array, mean: Array, variance: Array) -> Array:
+    dice = np.empty((3, len(alpha)), dtype=np.float32)
+    for column in range(len(alpha)):
+        scale = 1 / np.sqrt(variance[column] + np.float32(DICE_EPSILON))
+        dice[ALPHA, column], dice[SCALE, column] = alpha[column], scale
+        dice[SHIFT, column] = -mean[column] * scale
+    return dice
 
 
 @kernel
-def _forward(x: Array, weight: Array, bias: Array, dice: Array, affine: Array, out: Array) -> None:
-    for top in range(0, len(x), TILE):
-        end = min(top + TILE, len(x))
-        multiply(affine[top:end], x[top:end], weight, bias)
-        for column in range(0, dice.shape[1], LANES):
-            alpha, scale, shift = _gate(dice, column)
-            for row in range(top, end):
-                z = load(affine, row, column)
-                store(out, row, column, z * (alpha + (1 - alpha) * sigmoid(z * scale + shift)))
+def _activate(x: Array, dice: Array, out: Array, openings: Array) -> None:
+    """Dice, and how far its gate is open, unless `openings` is empty."""
+    for row in range(len(x)):
+        for column in range(0, x.shape[1], LANES):
+            z, alpha = load(x, row, column), load(dice, ALPHA, column)
+            on = sigmoid(z * load(dice, SCALE, column) + load(dice, SHIFT, column))
+            store(out, row, column, z * (alpha + (1 - alpha) * on))
+            if len(openings):
+                store(openings, row, column, on)
+
+
+@kernel
+def _forward(
+    x: Array, dice: Array, weight: Array, bias: Array, out: Array, low: int, high: int
+) -> None:
+    weight_t, activated = transposed(weight), np.empty((TILE, dice.shape[1]), dtype=np.float32)
+    for top in range(low, high, TILE):
+        end = min(top + TILE, high)
+        tile = x[top:end]
+        prefetch_rows(x, top, end)
+        prefetch_rows(out, top, end)
+        if len(dice):
+            _activate(tile, dice, activated, activated[:0])
+            tile = activated[: end - top]
+        multiply(out[top:end], tile, weight_t, bias[None])
 
 
 @kernel
 def _backward(
-    x: Array,
+    x: Array,  # the input of the Dice, if there is one
+    dice: Array,
     weight: Array,
-    dice: Array,  # that made `x`
-    affine: Array,  # its input
     share: Array,  # to add to every row of `d_out`, in place
     d_out: Array,
-    d_x: Array,  # or if there is a Dice, the gradient of its input
+    d_x: Array,
     d_weight: Array,
     d_bias: Array,
     d_dice: Array,
 ) -> None:
+    activated = np.empty((TILE, dice.shape[1]), dtype=np.float32)
+    openings = np.empty_like(activated)
     for top in range(0, len(x), TILE):
         end = min(top + TILE, len(x))
+        tile = x[top:end]
+        prefetch_rows(x, top, end)
+        prefetch_rows(d_out, top, end)
         for column in range(0, d_bias.shape[1], LANES):
             total = splat(0)
             for row in range(top, end):
@@ -166,16 +171,19 @@ def _backward(
                     accumulate(d_out, row, column, load(share, 0, column))
                 total += load(d_out, row, column)
             accumulate(d_bias, 0, column, total)
-        multiply(d_weight, d_out[top:end].T, x[top:end], d_weight)
+        if len(dice):
+            _activate(tile, dice, activated, openings)
+            tile = activated[: end - top]
+        multiply(d_weight, d_out[top:end].T, tile, d_weight)
         if len(d_x):
+            prefetch_rows(d_x, top, end)
             multiply(d_x[top:end], d_out[top:end], weight, None)
         for column in range(0, dice.shape[1], LANES):
-            alpha, scale, shift = _gate(dice, column)
+            alpha, scale = load(dice, ALPHA, column), load(dice, SCALE, column)
             d_alpha, d_mean = splat(0), splat(0)
             for row in range(top, end):
-                z, d = load(affine, row, column), load(d_x, row, column)
-                on = sigmoid(z * scale + shift)
-                d_off = d * (1 - on) * z
+                d, on = load(d_x, row, column), load(openings, row - top, column)
+                d_off = d * (1 - on) * load(x, row, column)
                 through_gate = d_off * (1 - alpha) * on * scale
                 d_alpha += d_off
                 d_mean -= through_gate

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from deeptimestream.ops.cpu.autograd import apply, saved
 from deeptimestream.ops.cpu.buffers import floats, zeros
 from deeptimestream.ops.cpu.launch import array, run, split_windows, summed
-from deeptimestream.ops.cpu.matmul import multiply
+from deeptimestream.ops.cpu.matmul import multiply, transposed
 from deeptimestream.ops.cpu.simd import (
     LANES,
     Lanes,
@@ -52,7 +52,15 @@ class _Recurrence(torch.autograd.Function):
         size = weight.shape[1]
         every_state = attention is None or any(ctx.needs_input_grad)
         states, final = floats(int(length.sum()) * every_state, size), zeros(len(start), size)
-        shared = inputs.reshape(-1, size), scale, weight.T.copy(), bias[None], start, length, offset
+        shared = (
+            inputs.reshape(-1, size),
+            scale,
+            transposed(weight),
+            bias[None],
+            start,
+            length,
+            offset,
+        )
         shares = split_windows(start, length, 2 * weight.size, apart=False)
         run(lambda s: _forward(_longest_first(length, s), *shared, states, final), shares)
         by_pair, ctx.attends = torch.from_numpy(states), attention is not None
@@ -64,7 +72,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         scale, inputs, weight, bias, start, length, offset, states = saved(ctx)
         inputs, bias = inputs.reshape(-1, weight.shape[1]), bias[None]
-        shared = inputs, scale, weight.T.copy(), bias, start, length, offset
+        shared = inputs, scale, transposed(weight), bias, start, length, offset
         d_out, d_inputs, d_scale = array(gradient), zeros(*inputs.shape), floats(len(scale))
 
         def work(s: slice) -> list[Array]:

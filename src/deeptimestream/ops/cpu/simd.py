@@ -23,6 +23,7 @@ from deeptimestream.ops.cpu.processor import REGISTER_LANES
 from deeptimestream.ops.cpu.vector_ir import FLOAT, INT, broadcast, call, ints, lanewise_call
 
 LANES, WIDE = max(REGISTER_LANES, 8), 16
+_FLOATS_A_LINE = 16  # of the cache
 
 Lanes = Any  # a vector, inside a kernel
 
@@ -33,9 +34,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """A piece of a kernel, never called from Python."""
-    no_wrappers: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, forceinline=True, error_model="numpy", **no_wrappers)
+    """A piece of a kernel, never called from Python. It allocates nothing.
+
+    So it counts no references either, which in an inner loop can cost more than the work.
+    """
+    bare: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, forceinline=True, error_model="numpy", **bare)
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:
@@ -99,13 +103,13 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any
     return pointer, builder.sub(width, column)
 
 
-def _loader(lanes: int) -> Any:
+def _loader(lanes: int, is_ragged: bool = True) -> Any:
     def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
         """`matrix[row, column : column + lanes]`, with zeros past the end of the row."""
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             pointer, count = _address(context, builder, signature, args)
-            return vector_ir.load(builder, pointer, lanes, count)
+            return vector_ir.load(builder, pointer, lanes, count if is_ragged else None)
 
         return Vector(lanes)(matrix, row, column), generate
 
@@ -120,6 +124,7 @@ def _splatter(lanes: int) -> Any:
 
 
 load, load_wide = _loader(LANES), _loader(WIDE)
+load_whole = _loader(LANES, is_ragged=False)  # quicker, where rows are whole vectors long
 splat, splat_wide = _splatter(LANES), _splatter(WIDE)
 
 
@@ -127,6 +132,14 @@ splat, splat_wide = _splatter(LANES), _splatter(WIDE)
 def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector_ir.store(builder, args[3], *_address(context, builder, signature, args))
+
+    return types.void(matrix, row, column, value), generate
+
+
+@intrinsic
+def store_whole(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector_ir.store(builder, args[3], _address(context, builder, signature, args)[0])
 
     return types.void(matrix, row, column, value), generate
 
@@ -179,8 +192,27 @@ def if_above(_: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def sqrt(_: Any, x: Any) -> Any:
-    return x(x), _lanewise(lambda builder, x: lanewise_call(builder, "sqrt", x))
+def positive_lanes(_: Any, x: Any) -> Any:
+    """A bit for each lane, set if it is above zero."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(">", x, x.type(0.0)), ir.IntType(x.type.count))
+        return builder.zext(bits, ir.IntType(WIDE))
+
+    return types.uint16(x), _lanewise(emit)
+
+
+@intrinsic
+def in_lanes(_: Any, bits: Any, x: Any) -> Any:
+    """`x` in the lanes whose bit is set, and zero in the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        own = ints([1 << lane for lane in range(x.lanes)])
+        given = broadcast(builder, builder.zext(args[0], INT), x.lanes)
+        is_set = builder.icmp_unsigned("==", builder.and_(given, own), own)
+        return builder.select(is_set, args[1], args[1].type(0.0))
+
+    return x(types.uint16, x), generate
 
 
 @intrinsic
@@ -215,7 +247,8 @@ _LN2 = math.log(2)
 
 @inline
 def exp(x: Lanes) -> Lanes:
-    x = if_above(-EXP_LIMIT, x, -EXP_LIMIT, if_above(x, EXP_LIMIT, EXP_LIMIT, x))
+    x = if_above(x, EXP_LIMIT, EXP_LIMIT, x)
+    x = if_above(-EXP_LIMIT, x, -EXP_LIMIT, x)
     whole = _round(x * (1 / _LN2))
     r = x - whole * _LN2
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
@@ -252,3 +285,11 @@ def dot(a: Any, row: int, b: Any, other_row: int) -> float:
     for column in range(0, a.shape[1], LANES):
         products += load(a, row, column) * load(b, other_row, column)
     return total(products)
+
+
+@inline
+def prefetch_rows(matrix: Any, low: int, high: int) -> None:
+    """A product goes down the columns, which the processor would not foresee."""
+    for row in range(low, high):
+        for column in range(0, matrix.shape[1], _FLOATS_A_LINE):
+            prefetch(matrix, row, column)

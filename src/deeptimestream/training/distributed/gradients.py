@@ -14,13 +14,17 @@ _TALLIES = 2  # samples, and requests to stop
 _RUNNING = Dice, nn.BatchNorm1d  # layers with running statistics; a custom base may have either
 
 
+def running_statistics(network: Network) -> list[Tensor]:
+    running = (module for module in network.modules() if isinstance(module, _RUNNING))
+    return [buffer for each in running for buffer in each.buffers() if buffer.is_floating_point()]
+
+
 class GradientPool:
     def __init__(self, group: ProcessGroup, network: Network) -> None:
         self._group, self._network = group, network
         self._tables = [table.weight for table in network.embeddings.tables.values()]
         self._dense = network.dense_parameters()
-        running = (module for module in network.modules() if isinstance(module, _RUNNING))
-        self._statistics = [b for each in running for b in each.buffers() if b.is_floating_point()]
+        self._statistics = running_statistics(network)
         # The first message. Each process writes its counts into a row of its own.
         shapes = [tensor.shape for tensor in (*self._dense, *self._statistics)]
         shapes += [torch.Size(), torch.Size([group.size, len(self._tables) + _TALLIES])]
@@ -29,7 +33,9 @@ class GradientPool:
         self._parts = list(map(Tensor.view, self._message.split(sizes), shapes))
 
     @torch.no_grad()
-    def sum(self, loss: Tensor, samples: int, stopping: bool) -> tuple[Tensor, int, bool]:
+    def sum(
+        self, loss: Tensor, samples: int | Tensor, stopping: bool
+    ) -> tuple[Tensor, int | Tensor, bool]:
         """Sum the gradients and the arguments, and average the running statistics.
 
         A process with no batch takes part with zeros.
@@ -39,7 +45,7 @@ class GradientPool:
             return loss, samples, stopping
         rows = [_touched_rows(table) for table in self._tables]
         counts = np.zeros(self._parts[-1].shape, dtype=np.float32)
-        counts[group.rank] = *map(len, rows), samples, stopping
+        counts[group.rank] = *map(len, rows), int(samples), stopping
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._dense]
         tallies = to_device(torch.from_numpy(counts), loss.device)
         local = [*gradients, *self._statistics, loss, tallies]
