@@ -8,7 +8,7 @@ import typer
 from deeptimestream.cli.models import ModelFolder
 from deeptimestream.cli.output import note, show_json
 from deeptimestream.cli.reading import JsonFlag
-from deeptimestream.cli.settings import Device
+from deeptimestream.cli.settings import Device, Threads
 from deeptimestream.errors import missing_extra
 from deeptimestream.serving.limits import Limits
 
@@ -33,7 +33,7 @@ def serve(
         str | None,
         typer.Option(envvar="DTS_TOKEN", help="The bearer token that callers must send."),
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="Threads used to score one request.")] = 1,
+    threads: Threads = None,
     device: Device = "cpu",
     max_body_bytes: Annotated[int, _limit("Size of a request's body.")] = Limits.body_bytes,
     max_candidates: Annotated[
@@ -53,16 +53,16 @@ def serve(
     ] = Limits.idle_seconds,
 ) -> None:
     """Serve a model over HTTP: score requests, and accept live events."""
-    import torch
-
     from deeptimestream.model.model import load
+    from deeptimestream.ops.threads import set_own_threads, thread_count
 
     try:
         from deeptimestream.serving import server
     except ModuleNotFoundError:
         raise missing_extra("Serving", "serve") from None
 
-    torch.set_num_threads(threads)
+    threads = thread_count(threads)
+    set_own_threads(1)  # for the event loop; scoring has threads of its own
     limits = Limits(
         max_body_bytes,
         max_candidates,
@@ -74,7 +74,7 @@ def serve(
         max_idle_seconds,
     )
     with server.bind(host, port, token) as listener:
-        server.serve(load(folder, device), listener, state, token, limits, note)
+        server.serve(load(folder, device), listener, state, token, limits, note, threads)
 
 
 def events(

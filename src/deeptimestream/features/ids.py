@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, repeat
 from typing import TypeAlias
 
 import numpy as np
@@ -45,8 +45,8 @@ class Ids:
         if not isinstance(ids, pa.Array):
             if not self._codes:
                 self._codes.update(zip(self._first.to_pylist(), count()))
-            first = self._codes.get
-            return np.array([first(name, later(name, UNKNOWN)) for name in ids], dtype=np.int32)
+            found = map(self._codes.get, ids, map(later, ids, repeat(UNKNOWN)))
+            return np.fromiter(found, np.int32, len(ids))
         codes = positions_in(self._first, ids).astype(np.int32)
         others = np.flatnonzero(codes == UNKNOWN)
         codes[others] = [later(name, UNKNOWN) for name in ids.take(others).to_pylist()]

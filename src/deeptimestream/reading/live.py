@@ -113,6 +113,8 @@ class RecordReader:
     def candidates(self, items: Iterable[object]) -> RequestItems:
         if isinstance(items, str):
             raise InputError("items is one text. Give a list of ids.")
+        if (ids := cells.plain_identifiers(items := list(items))) is not None:
+            return RequestItems(ids, {}, {})
         found = RequestItems([], {}, {})
         for place, item in enumerate(items):
             if not isinstance(item, dict):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from typing import Any
@@ -17,18 +16,18 @@ from deeptimestream.errors import InputError
 from deeptimestream.reading.live import EventBatch
 from deeptimestream.reading.passthrough import score_columns
 from deeptimestream.serving import messages
+from deeptimestream.serving.cores import Cores, Task
 from deeptimestream.serving.limits import Limits, RefusalError
 from deeptimestream.serving.middleware import RequestGuard, refusal
 from deeptimestream.serving.queues import BoundedQueue
 from deeptimestream.serving.scorer import LiveScorer, Receipt
 from deeptimestream.units import SECOND
 
-# Work up to these sizes is done on the event loop, since handing it to a thread costs more.
+# Work past these sizes has a queue of its own, so that it holds up no brief request.
 BRIEF_PAIRS = 100_000  # of a candidate and a click in its history
 BRIEF_RECORDS = 500
 COMMIT_GROUP = 64  # requests that may share one write to the disk
 
-Task = Callable[[], Any]
 logger = logging.getLogger(__name__)
 
 
@@ -37,8 +36,12 @@ def create_app(
     token: str | None = None,
     limits: Limits = Limits(),  # noqa: B008
     durable: bool = True,
+    threads: int = 1,
 ) -> FastAPI:
-    """The ASGI app. /healthz reports `durable`: whether events survive a restart."""
+    """The ASGI app. /healthz reports `durable`: whether events survive a restart.
+
+    Requests are scored on up to `threads` cores.
+    """
     refused: dict[int | str, Any] = {code: {"model": messages.Refusal} for code in ("4XX", 503)}
     app = FastAPI(
         title="Deep Time-Stream",
@@ -55,7 +58,8 @@ def create_app(
             logger.error("Cannot store events: %s", error)
             raise RefusalError(503, f"Cannot store events ({error}). Send them again.") from error
 
-    brief, long = BoundedQueue(_on_the_loop, limits), BoundedQueue(_on_a_thread, limits)
+    cores = Cores(threads)
+    brief, long = BoundedQueue(cores.brief, limits, 1, cores.room), BoundedQueue(cores.long, limits)
     reading = BoundedQueue(_on_a_thread, limits)
     writing = BoundedQueue(commit, limits, COMMIT_GROUP)
     metrics = _metrics(scorer, {"brief": brief, "long": long, "read": reading, "write": writing})
@@ -135,10 +139,6 @@ def create_app(
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     return app
-
-
-async def _on_the_loop(jobs: list[Task]) -> list[Any]:
-    return [job() for job in jobs]
 
 
 async def _on_a_thread(jobs: list[Task]) -> list[Any]:

@@ -19,14 +19,19 @@ class _Waiter(Generic[Job, Answer]):
 
 
 class BoundedQueue(Generic[Job, Answer]):
-    """Passes jobs to `work`, up to `group` at a time. A refused job was never started."""
+    """Passes up to `group` jobs to each of `workers` calls of `work`. None refused was started."""
 
     def __init__(
-        self, work: Callable[[list[Job]], Awaitable[list[Answer]]], limits: Limits, group: int = 1
+        self,
+        work: Callable[[list[Job]], Awaitable[list[Answer]]],
+        limits: Limits,
+        group: int = 1,
+        workers: int = 1,
     ) -> None:
         self._work, self._limits, self._group = work, limits, group
         self._waiting: deque[_Waiter[Job, Answer]] = deque()
-        self._worker: asyncio.Task[None] | None = None
+        self._workers: list[asyncio.Task[None]] = []
+        self._most_workers = workers
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -38,8 +43,9 @@ class BoundedQueue(Generic[Job, Answer]):
         loop = asyncio.get_running_loop()
         waiter = _Waiter(job, loop.create_future())
         self._waiting.append(waiter)
-        if self._worker is None or self._worker.done():
-            self._worker = loop.create_task(self._drain())
+        self._workers = [worker for worker in self._workers if not worker.done()]
+        if len(self._workers) < self._most_workers:
+            self._workers.append(loop.create_task(self._drain()))
         timer = loop.call_later(self._limits.wait_seconds, self._expire, waiter)
         try:
             return await asyncio.shield(waiter.result)

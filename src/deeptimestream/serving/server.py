@@ -55,12 +55,13 @@ def serve(
     token: str | None,
     limits: Limits,
     note: Note,
+    threads: int = 1,
 ) -> None:
     """Answer until SIGINT or SIGTERM, then finish the requests in flight and save a snapshot."""
     for stop in signal.SIGINT, signal.SIGTERM:  # uvicorn raises them again once it has stopped
         signal.signal(stop, lambda *_: sys.exit(0))
     with _temporary(model, note) if state is None else LiveScorer(model, state) as scorer:
-        app = create_app(scorer, token and token.strip(), limits, durable=state is not None)
+        app = create_app(scorer, token and token.strip(), limits, state is not None, threads)
         config = configure(app, limits, room_for_connections())
         config.load()
         gc.collect()

@@ -4,8 +4,8 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -64,6 +64,31 @@ def run(work: Callable[[slice], Result], shares: list[slice]) -> list[Result]:
     PyTorch's OpenMP threads spin between operations, so a second pool would fight them for the
     cores. Numba's parallel loop runs on those same threads; it only calls back into `work`.
     """
+    if (turn := getattr(_this_thread, "turn", None)) is None:
+        return _run(work, shares)
+    turn.release()
+    try:
+        return _run(work, shares)
+    finally:
+        turn.acquire()
+
+
+@contextmanager
+def taking_turns(turn: "threading.Lock") -> Iterator[None]:
+    """Hold `turn`, except while a kernel runs.
+
+    Each small call into NumPy or PyTorch gives up the interpreter. Threads that took it from each
+    other every time would together be slower than one.
+    """
+    with turn:
+        _this_thread.turn = turn
+        try:
+            yield
+        finally:
+            _this_thread.turn = None
+
+
+def _run(work: Callable[[slice], Result], shares: list[slice]) -> list[Result]:
     if len(shares) == 1 or not _pool.acquire(blocking=False):
         return [work(share) for share in shares]
     results: list[Any] = [None] * len(shares)

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 from unicodedata import normalize
 from uuid import UUID
 
@@ -40,6 +41,7 @@ LABELS = {"0": 0, "false": 0, "no": 0, "n": 0, "f": 0, "1": 1, "true": 1, "yes":
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|(-?\d+)\.0+")
 # Exactly three zeros may be a group of thousands, so 1.000 is left as it is.
+_PLAIN_IDS = re.compile(r"[\w:/-]+", re.ASCII)
 _WHOLE_ID = re.compile(r"(-?[0-9]+)(?:[.,]00?|\.0{4,})")
 _ROUNDED_ID = re.compile(r"-?[0-9](?:[.,][0-9]+[eE]\+?|[eE]\+)[0-9]+")
 _JSON_COLLECTION = re.compile(r"""(?:\[[-0-9"'].*\]|\[\]|\{".*\})$""")
@@ -111,6 +113,18 @@ def identifier(value: object) -> str:
     if not cell.isprintable() and any(c == "\0" or "\ud800" <= c <= "\udfff" for c in cell):
         raise ValueError("holds a NUL or half a surrogate pair. Write it as valid Unicode")
     return normalize("NFC", cell)
+
+
+def plain_identifiers(values: list[Any]) -> list[str] | None:
+    """`identifier` for each, many times faster, or None if any of them needs a closer look."""
+    if not (kinds := set(map(type, values))) <= {str, int}:
+        return None
+    try:
+        ids = list(map(str, values)) if int in kinds else values
+    except ValueError:  # a number of thousands of digits
+        return None
+    is_plain = _PLAIN_IDS.fullmatch("".join(ids)) and max(map(len, ids)) <= MAX_ID_LENGTH
+    return ids if is_plain and NO_IDS.isdisjoint(ids) else None
 
 
 def user_identifier(value: object) -> str:
