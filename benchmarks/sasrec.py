@@ -26,6 +26,9 @@ CLICKS_A_STEP, LEARNING_RATE = 1024, 0.002
 EPOCHS, CHECK_EVERY, PATIENCE = 100, 2, 3  # the last in checks
 UNTRAINED = -1e4  # the score of an item with no training event
 
+# From histories that are padded on the right, and their mask, to a logit for every item.
+NextItem = Callable[[Array, Array], Tensor]
+
 
 class Tuning(NamedTuple):
     dropout: float
@@ -53,6 +56,10 @@ class SASRec(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(history.shape[1])
         return self.layers(x, mask, is_causal=True)
 
+    def next_item(self, histories: Array, mask: Array) -> Tensor:
+        states = self.eval()(torch.tensor(histories).long())
+        return states[np.arange(len(mask)), mask.sum(1) - 1] @ self.items.weight.T
+
 
 def padded(low: Array, high: Array) -> tuple[Array, Array]:
     """The positions in each slice, and their mask."""
@@ -60,9 +67,9 @@ def padded(low: Array, high: Array) -> tuple[Array, Array]:
     return np.where(place < high[:, None], place, 0), place < high[:, None]
 
 
-def scorer(network: SASRec, dataset: Dataset, hide_seen: bool) -> Callable[[Candidates], Array]:
-    clicks, table = dataset.segment.clicks, network.items.weight.detach()
-    is_trained = np.bincount(dataset.item[dataset.part == TRAIN], minlength=len(table)) > 0
+def scorer(next_item: NextItem, dataset: Dataset, hide_seen: bool) -> Callable[[Candidates], Array]:
+    clicks, items = dataset.segment.clicks, len(dataset.log.item_ids)
+    is_trained = np.bincount(dataset.item[dataset.part == TRAIN], minlength=items) > 0
 
     @torch.no_grad()
     def score(rows: Candidates) -> Array:
@@ -73,8 +80,7 @@ def scorer(network: SASRec, dataset: Dataset, hide_seen: bool) -> Callable[[Cand
             some = first[start : start + 512]
             low, high = clicks.windows(rows.user[some], rows.time[some])
             place, mask = padded(np.maximum(low, high - LENGTH), high)
-            states = network.eval()(torch.tensor(clicks.item[place]).long())
-            logits = (states[np.arange(len(some)), mask.sum(1) - 1] @ table.T).numpy()
+            logits = next_item(clicks.item[place], mask).numpy()
             logits[:, ~is_trained] = UNTRAINED
             if hide_seen:
                 place, mask = padded(low, high)
@@ -115,9 +121,9 @@ def train(dataset: Dataset, valid: CatalogueRanking, tuning: Tuning, seed: int) 
             optimiser.step()
         seconds += time.perf_counter() - started
         for hide in (False, True) if epoch % CHECK_EVERY == 0 else ():
-            ndcg = valid.metrics(scorer(network, dataset, hide))["ndcg_at_10"]
+            ndcg = valid.metrics(scorer(network.next_item, dataset, hide))["ndcg_at_10"]
             if ndcg > best["ndcg"]:
-                score = scorer(copy.deepcopy(network), dataset, hide)
+                score = scorer(copy.deepcopy(network).next_item, dataset, hide)
                 best = {"ndcg": ndcg, "epoch": epoch, "seconds": seconds, "hide_seen": hide}
         if converged := epoch - best["epoch"] >= PATIENCE * CHECK_EVERY:
             break

@@ -1,4 +1,4 @@
-"""The error and the warning that users are meant to see."""
+"""The error and the warnings that users are meant to see."""
 
 
 class InputError(ValueError):
@@ -7,6 +7,10 @@ class InputError(ValueError):
 
 class StaleCountsWarning(UserWarning):
     """Rows were scored long after the newest event that the model was given."""
+
+
+class SlowPathWarning(RuntimeWarning):
+    """A faster way could not be taken on this machine. The results are the same."""
 
 
 def missing_extra(feature: str, extra: str) -> InputError:

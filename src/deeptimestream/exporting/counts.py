@@ -4,7 +4,6 @@ A state is a row of the modes' sums, the minutes since the last and the first ev
 there is any. A user's states come from the events in a request, and the others from a snapshot.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,21 +13,18 @@ from torch.nn.functional import pad
 
 from deeptimestream.features.count_features import (
     AGE_FEATURES,
-    RHYTHM_PRIOR,
-    SILENCES,
     feature_scales,
-    rhythm_mode,
 )
 from deeptimestream.features.counter import NEVER, STATE_WIDTH
 from deeptimestream.features.spec import CounterSpec
+from deeptimestream.features.tensor_counts import count_features
 from deeptimestream.model.model import Model
 from deeptimestream.nn.marks import PiecewiseLinear
 from deeptimestream.ops.reference.modes import decay, wave
 from deeptimestream.storage.arrays import Array
-from deeptimestream.units import DAY, MINUTE
+from deeptimestream.units import MINUTE
 
 STATE = STATE_WIDTH + AGE_FEATURES
-_SILENCES = torch.tensor(SILENCES).float()
 _PAIR = 2**32  # two codes make one number
 
 
@@ -121,20 +117,10 @@ class CounterFeatures(nn.Module):
 
     def forward(self, states: Tensor, time: Tensor) -> Tensor:
         """What `write_features` makes of a reading."""
-        modes, (sums, ages, seen) = self.spec.modes, states.split([STATE_WIDTH, 2, 1], dim=1)
-        turned = (sums[:, : modes.count] * wave(self.table, time))[:, modes.decays :]
-        share = RHYTHM_PRIOR / (RHYTHM_PRIOR + sums[:, rhythm_mode(modes), None])
-        rhythms = (turned[:, ::2] + turned[:, 1::2]) * share
-        features = [sums[:, : modes.decays].log1p(), rhythms, ages.log1p(), seen]
-        return torch.cat(features, dim=1) * self.scales
+        sums, ages, seen = states.split([STATE_WIDTH, 2, 1], dim=1)
+        return count_features(self.spec.modes, self.table, sums, ages, seen, time) * self.scales
 
 
 def _packed(keys: Sequence[Tensor]) -> Tensor:
     """One or two codes as one sortable number. An unknown code, -1, matches no stored key."""
     return keys[0] if len(keys) == 1 else keys[0] * _PAIR + keys[1]
-
-
-def clock_features(time: Tensor, watermark: Tensor) -> Tensor:
-    silence = (time - watermark).float()[:, None] / MINUTE
-    hour = (time % DAY).float()[:, None] * (2 * math.pi / DAY)
-    return torch.cat([silence / (silence + _SILENCES), hour.cos(), hour.sin()], dim=1)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from deeptimestream.exporting.counts import (
     CounterFeatures,
-    clock_features,
     item_counters,
     watermark_of,
 )
@@ -20,6 +19,7 @@ from deeptimestream.exporting.pairs import PairFeatures
 from deeptimestream.features.entities import ITEM_TABLES, OWNER_TABLES
 from deeptimestream.features.ids import UNKNOWN
 from deeptimestream.features.store import USER_GRACE
+from deeptimestream.features.tensor_counts import clock_features
 from deeptimestream.model.model import Model
 from deeptimestream.nn.batch import Batch, Timing, TokenBags
 from deeptimestream.nn.inputs import Embedded

@@ -11,7 +11,7 @@ from deeptimestream.features.ids import UNKNOWN, Ids
 from deeptimestream.features.vocabulary import Bags, Vocabulary
 from deeptimestream.log.attributes import Versions
 from deeptimestream.ops.cpu.simd import kernel
-from deeptimestream.storage.arrays import Array, Growing, frozen
+from deeptimestream.storage.arrays import Array, Growing, frozen, offsets_of
 from deeptimestream.storage.arrow import plain
 
 # A change is a node in a list that goes back in time. Each node also points further back, as in
@@ -87,6 +87,20 @@ class Attributes:
     def category(self, codes: Array, tick: Array | None = None) -> Array:
         slots = self.slots(codes, tick)
         return self._category.values[slots]
+
+    def as_columns(self) -> tuple[Bags, Array, Array, Array, Array, Array]:
+        """Each slot's bag and category. By code + 1, the undated slot and the offsets of the
+        changes. Then each change's tick and slot, oldest first."""
+        nodes, newest = self._nodes.values.reshape(-1, _WIDTH), self._newest.values
+        offsets = offsets_of(nodes[newest, _DEPTH])
+        found, owner = np.empty(offsets[-1], dtype=np.int64), np.flatnonzero(newest)
+        node = newest[owner]
+        while len(node):
+            found[offsets[owner] + nodes[node, _DEPTH] - 1] = node
+            node = nodes[node, _PREVIOUS]
+            owner, node = owner[node != _NO_CHANGE], node[node != _NO_CHANGE]
+        changes = offsets, nodes[found, _SINCE], nodes[found, _SLOT].astype(np.int32)
+        return self._bags, self._category.values, self._undated.values, *changes
 
     def _store(self, table: pa.Table) -> Array:
         bags, first = self.vocabulary.encode(table), len(self._offsets.values) - 1

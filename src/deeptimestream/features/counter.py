@@ -29,7 +29,7 @@ NEVER = np.iinfo(np.int64).max
 _AHEAD = 4  # queries
 _NO_SUBKEY = frozen(np.empty(0), np.int32)
 _NO_WEIGHT = frozen(np.empty(0), np.float32)
-_EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
+EVENTS_A_STRAY = 4  # that a key needs, for each one that its age disregards
 
 
 class Reading(NamedTuple):
@@ -60,7 +60,7 @@ def _empty(size: int, strays: int) -> tuple[Array, Array, Array, Array]:
 def first_times(oldest: Array, events: Array) -> Array:
     first = np.empty_like(events)
     for query, count in enumerate(events):
-        first[query] = oldest[query, min(max(count - 1, 0) // _EVENTS_A_STRAY, oldest.shape[1] - 1)]
+        first[query] = oldest[query, min(max(count - 1, 0) // EVENTS_A_STRAY, oldest.shape[1] - 1)]
     return first
 
 

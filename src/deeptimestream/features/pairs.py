@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from deeptimestream.errors import InputError
 from deeptimestream.ops.cpu.simd import (
@@ -23,6 +22,7 @@ from deeptimestream.ops.cpu.simd import (
     load,
     load_wide,
     log,
+    lowest_bit,
     prefetch,
     store,
 )
@@ -197,10 +197,10 @@ def _flagged(item: Array, at: int, steps: tuple[int, ...], flags: Array) -> int:
     reach, bits = len(steps) // 2, 0
     if reach <= at < len(item) - reach:
         for place in range(len(steps)):
-            bits += np.int64(flags[_slot(flags, item[np.uint64(at - reach + place)])]) << place
+            bits += int(flags[_slot(flags, item[np.uint64(at - reach + place)])]) << place
     else:
         for place in range(len(steps)):
-            bits += np.int64(0 <= at - reach + place < len(item)) << place
+            bits += int(0 <= at - reach + place < len(item)) << place
     return bits & ~(1 << reach)
 
 
@@ -240,7 +240,7 @@ def _overlap(near: Neighbourhoods, at: int, first: int, bits: int, query: int) -
     """How many of a visit's flagged neighbours, from `first` on, are on another of the sources."""
     count = 0
     while bits:
-        other, bits = first + trailing_zeros(bits), bits & (bits - 1)
+        other, bits = first + lowest_bit(bits), bits & (bits - 1)
         item, is_source = near.item[np.uint64(other)], False
         for source in range(near.first_source[query], near.first_source[query + 1]):
             is_source |= near.source[np.uint64(source)] == item
@@ -286,7 +286,7 @@ def _add_visits(
         weight *= load_wide(weights.by_visits, near.high[source] - near.low[source], 0)
         weight *= load_wide(weights.by_overlap, overlap, 0)
         while bits:
-            place, bits = trailing_zeros(bits), bits & (bits - 1)
+            place, bits = lowest_bit(bits), bits & (bits - 1)
             other = at + steps[0] + place
             if _is_paired(near, at, other, query):
                 age = max(now - near.time[np.uint64(max(at, other))], 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from deeptimestream.log.attributes import BEFORE, ticks
 from deeptimestream.ops.cpu.search import bisect, bisect_each
 from deeptimestream.ops.cpu.simd import kernel
 from deeptimestream.storage.arrays import Array, frozen, ranges
+from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import DAY
 
 # A feed that has stopped is not a catalogue gone quiet. Shared counts decay only up to the
@@ -63,6 +64,11 @@ class FeatureStore:
     entities: Entities
     spec: FeatureSpec
     floor: int  # events dated before this are strays, and age no item
+
+    @lazy
+    def on_devices(self) -> dict[object, Any]:
+        """Its copies on GPUs. See `features.device`."""
+        return {}
 
     def visible_before(self, is_delayed: bool, time: Array, as_of: Array) -> Array:
         """Up to when a row at `time` sees events. Clicks and outcomes are delayed."""

@@ -4,7 +4,7 @@ Histories are jagged. Events are stored once, in runs of one user's consecutive 
 one user at one time, and sees a window on a run. Each candidate belongs to one query.
 
 No shape depends on a tensor's values, so a device can build a batch without reporting to the host.
-For the same shapes at every step, fill each part up: see `FixedCapacity`.
+For the same shapes at every step, see `FixedCapacity` and `Kept`.
 """
 
 from collections.abc import Mapping
@@ -41,6 +41,13 @@ class Timing(NamedTuple):
     candidate_counts: Tensor | None = None  # [candidates, features]
 
 
+class Kept(NamedTuple):
+    """What counts for the auxiliary losses, in a batch whose shapes are fixed."""
+
+    clicks: Tensor  # [clicks], whether each is one
+    candidates: Tensor  # [], how many are samples
+
+
 class Batch(NamedTuple):
     """The item tables' bags are for the events, then the candidates, then any sampled negatives.
 
@@ -54,6 +61,7 @@ class Batch(NamedTuple):
     clicked: Tensor | None = None  # [clicks], of the candidates; it turns the auxiliary losses on
     marks: Tensor | None = None  # [events, marks], as `FeatureSpec.history_marks` names them
     slate: Tensor | None = None  # [candidates], the first candidate of each one's request
+    kept: Kept | None = None
 
     def to(self, device: torch.device) -> "Batch":
         return self if self.timing.time.device == device else _moved(self, device)

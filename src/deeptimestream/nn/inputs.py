@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deeptimestream.nn.batch import Timing
+from deeptimestream.nn.batch import Kept, Timing
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.units import SECOND
 
@@ -52,6 +52,7 @@ class AuxiliaryTargets(NamedTuple):
     continues: Tensor  # [events - 1], whether the next event is the same user's next click
     next_events: Tensor  # [events - 1, item]
     candidates: Tensor  # [candidates, item]
+    kept: Kept | None = None
 
 
 class Inputs(NamedTuple):
@@ -75,6 +76,7 @@ class Inputs(NamedTuple):
         windows: JaggedHistory,
         timing: Timing,
         clicked: Tensor | None = None,
+        kept: Kept | None = None,
     ) -> "Inputs":
         sizes = [timing.event_time.shape[0], windows.query.shape[0]]
         sizes.append(items.vectors.shape[0] - sum(sizes))
@@ -91,7 +93,7 @@ class Inputs(NamedTuple):
         auxiliary = None
         if clicked is not None:
             continues = timing.event_run[1:] == timing.event_run[:-1]
-            auxiliary = AuxiliaryTargets(clicked, negatives, continues, history[1:], target)
+            auxiliary = AuxiliaryTargets(clicked, negatives, continues, history[1:], target, kept)
         sides, numbers = (torch.cat(parts, dim=1) if parts else none for parts in (side, dense))
         profiles = None if profile is None else profile.vectors
         return cls(history, target, sides, numbers, windows, timing, profiles, auxiliary)

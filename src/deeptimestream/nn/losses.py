@@ -26,9 +26,11 @@ class SoftmaxGuide(nn.Module):
 
     def forward(self, state: Tensor, inputs: Inputs) -> Tensor:
         assert inputs.auxiliary is not None
-        clicked, negatives, *_, candidates = inputs.auxiliary
+        clicked, negatives, *_, candidates, kept = inputs.auxiliary
         vector = state.index_select(0, inputs.windows.query[clicked]) * (self.PACE * self.sharpness)
+        if kept is not None:  # the loss of a zero vector is a constant
+            vector = vector * kept.clicks[:, None]
         loss = sampled_softmax_loss(vector, candidates.index_select(0, clicked), negatives)
         # The mean over clicks, were half the samples clicks. Where they are rare, that mean would
         # outweigh the target loss.
-        return loss * (2 / len(inputs.target))
+        return loss * (2 / (len(inputs.target) if kept is None else kept.candidates))

@@ -122,7 +122,9 @@ class Network(nn.Module):
         """A caller that has embedded the `items` ahead leaves their bags out of the batch."""
         items = items or self.embeddings(batch.bags, *ITEM_TABLES)
         profile, context = (self.embeddings(batch.bags, table) for table in ("profile", "context"))
-        inputs = Inputs.of(items, profile, context, batch.history, batch.timing, batch.clicked)
+        inputs = Inputs.of(
+            items, profile, context, batch.history, batch.timing, batch.clicked, batch.kept
+        )
         if self.history_marks is not None:
             inputs = inputs._replace(history=self.history_marks(inputs.history, batch.marks))
         enhanced, guide_loss = (inputs, 0.0) if self.stream is None else self.stream(inputs)

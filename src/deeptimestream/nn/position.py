@@ -28,4 +28,4 @@ class PositionBias(nn.Module):
         """[candidates, objectives]. A position of -1 is unknown, and has no bias."""
         bias = self.fitted + PACE * self.correction
         average = (self.shares * bias.exp()).sum(0).log()
-        return pad(bias - average, (0, 0, 0, 1))[position]
+        return pad(bias - average, (0, 0, 1, 0)).index_select(0, position + 1)

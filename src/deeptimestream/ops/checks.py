@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from deeptimestream.errors import InputError
+from deeptimestream.ops.cpu import backend as cpu
 from deeptimestream.ops.cpu import bounds
 from deeptimestream.ops.cpu.launch import array
 from deeptimestream.ops.dispatch import backend_for
 from deeptimestream.ops.history import FixedCapacity, JaggedHistory
-from deeptimestream.ops.reference import backend as reference
 
 INDEX = torch.int64, torch.int32
 TIME = (torch.int64,)
@@ -82,7 +82,7 @@ def expect_history(history: JaggedHistory, events: Tensor) -> None:
         raise InputError(f"A history's windows must lie within its {events.shape[0]} events.")
     if not bounds.ascends_below(query := array(history.query), len(start)):
         raise InputError(f"`query` must ascend, and be from 0 to {len(start) - 1}.")
-    if isinstance(history, FixedCapacity) and backend_for(events) is reference:
+    if isinstance(history, FixedCapacity) and backend_for(events) is not cpu:
         return
     sizes = history.longest, history.query_pairs, history.candidate_pairs
     if not bounds.sizes_agree(length, offset, query, *sizes):

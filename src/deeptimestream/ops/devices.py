@@ -1,9 +1,16 @@
 """Where the network runs."""
 
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
 import torch
 from torch import Tensor
 
-from deeptimestream.errors import InputError
+from deeptimestream.errors import InputError, SlowPathWarning
+from deeptimestream.ops.dispatch import gpu_kernels
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -21,9 +28,46 @@ def find_device(name: str | torch.device) -> torch.device:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the CPU. The host does not wait for a GPU to take the copy."""
-    if device.type == "cpu":
+    """If it is not there, from the CPU. The host does not wait for a GPU to take the copy."""
+    if tensor.device.type == device.type:
         return tensor
     pinned = torch.empty_like(tensor, pin_memory=True)
     pinned.numpy()[...] = tensor.numpy()  # PyTorch's own copy would wake all its threads
     return pinned.to(device, non_blocking=True)
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes. Other devices stand in for a GPU in the tests."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether Triton, which comes with PyTorch on Linux, can compile for it."""
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return (
+        is_nvidia
+        and bool(find_spec("triton"))
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+@contextmanager
+def kernels_on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current GPU, wherever its arguments are."""
+    with gpu_kernels(), torch.cuda.device(device if device.type == "cuda" else -1):
+        yield
+
+
+def passes(check: Callable[[], None]) -> bool:
+    """Whether the GPU's kernels compile here and give the reference's results, as `check` asserts.
+
+    That depends on the card, its driver, Triton's version and a C compiler. None is a reason to
+    fail a run that plain PyTorch can do.
+    """
+    try:
+        check()
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        warnings.warn(f"The GPU's kernels are off, so this is slower. {cause}", SlowPathWarning, 2)
+        return False
+    return True

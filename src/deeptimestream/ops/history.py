@@ -56,10 +56,14 @@ class JaggedHistory:
     def layout(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.start, self.length, self.offset
 
+    def without_spares(self, values: Tensor, fill: float) -> Tensor:
+        """[pairs, ...], with `fill` for any pair that is in no window."""
+        return values
+
     def sum(self, values: Tensor) -> Tensor:
         """[pairs, ...] to [queries, ...]."""
         zeros = values.new_zeros(self.length.shape[0], *values.shape[1:])
-        return zeros.index_add(0, self.pairs[0], values)
+        return zeros.index_add(0, self.pairs[0], self.without_spares(values, 0))
 
     def padded(self, table: Tensor) -> tuple[Tensor, Tensor]:
         """[queries, longest, ...] rows of `table`, zero after each window's end, and their mask."""
@@ -73,16 +77,22 @@ class JaggedHistory:
 class FixedCapacity(JaggedHistory):
     """The three sizes are upper bounds, so that every batch of a run can have the same shapes.
 
-    The last query and the last candidate are fillers, with a window of at least one event. That
-    window takes the spare pairs. The CPU kernels need exact sizes, and refuse this.
+    There is at least one spare event and one spare pair. Spare pairs come last, and count for
+    nothing. The CPU kernels need exact sizes, and refuse this.
     """
 
     @lazy
     def pairs(self) -> tuple[Tensor, Tensor]:
         place = torch.arange(self.query_pairs, device=self.start.device)
         window = torch.searchsorted(self.offset, place, right=True) - 1
-        within = torch.minimum(place - self.offset[window], self.length[window] - 1)
-        return window, self.start[window] + within
+        return window, self.start[window] + self.without_spares(place - self.offset[window], 0)
+
+    @lazy
+    def _is_real(self) -> Tensor:
+        return torch.arange(self.query_pairs, device=self.start.device) < self.length.sum()
+
+    def without_spares(self, values: Tensor, fill: float) -> Tensor:
+        return torch.where(self._is_real.view(-1, *[1] * (values.dim() - 1)), values, fill)
 
 
 class EqualWindows(JaggedHistory):

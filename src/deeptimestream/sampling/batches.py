@@ -1,6 +1,6 @@
 """From candidates to a batch of tensors. Histories that overlap are stored, and embedded, once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import from_numpy
@@ -114,11 +114,12 @@ def as_batch(store: FeatureStore, features: Features, clicked: Array | None = No
     bags, event_time, event_run, time, run, start, length, query, counts, *others = features
     sizes = int(length.max(initial=0)), int(length.sum()), int(length[query].sum())
     timing = [time] if counts is None else [counts.now, counts.query, counts.candidate]
+    optional: list[Any] = [None if c is None else from_numpy(c) for c in (clicked, *others)]
     return Batch(
         token_bags(store, bags),
         JaggedHistory(from_numpy(start), from_numpy(length), from_numpy(query), *sizes),
         Timing(*map(from_numpy, [event_time, event_run, time, run, *timing])),
-        *(None if each is None else from_numpy(each) for each in (clicked, *others)),
+        *optional,
     )
 
 

@@ -1,5 +1,7 @@
 """Negatives for a log of clicks alone."""
 
+import math
+
 import numpy as np
 
 from deeptimestream.features.counter import NEVER
@@ -31,43 +33,45 @@ class Negatives:
         store: ColumnStore,
     ) -> None:
         self._clicks, self._part, self._store = clicks, part, store
-        self._first_seen = frozen(first_seen, np.int64)
-        self._paper = settings.protocol == "paper"
-        self._concurrent = settings.negatives == "concurrent"
+        self.first_seen = frozen(first_seen, np.int64)
+        self.is_paper = settings.protocol == "paper"
+        self.is_concurrent = settings.negatives == "concurrent"
         catalogue = np.argsort(first_seen, kind="stable")[: (first_seen < NEVER).sum()]
-        self._catalogue = frozen(catalogue, np.int32), first_seen[catalogue]
+        self._catalogue = frozen(catalogue, np.int32), first_seen[catalogue], np.empty(0, np.int32)
+        self.concurrent_clicks = math.ceil(CONCURRENT_SHARE * len(clicks))
         self._pools: dict[int, tuple[Array, Array, Array]] = {}
         # The items to avoid: all the user's under the paper's protocol, else those of that time.
         taken = clicks.item
-        if self._paper:
+        if self.is_paper:
             taken = store.take(taken, store.order(clicks.user, taken))
-        self._taken = frozen(taken, np.int32)
+        self.taken = frozen(taken, np.int32)
 
     def draw(self, events: Array, count: int, seed: int, part: int, as_of: int = NEVER) -> Array:
         """[events, count] items seen before `as_of`, or `NONE_LEFT`. No later `part` is read."""
         user, time = self._clicks.user[events], self._clicks.time[events]
-        pool, pool_time = self._catalogue
-        pool_user = np.empty(0)
+        pool, pool_time, pool_user = self.pool(part)
         low, before = np.zeros(len(events), dtype=np.int64), time
-        if self._paper:
+        if self.is_paper:
             before = np.full(len(events), NEVER)
             taken = self._clicks.windows(user, before)
         else:
             taken = self._clicks.windows(user, time)[1], self._clicks.windows(user, time + 1)[1]
         before = np.minimum(before, as_of)
-        if self._concurrent:
-            pool, pool_time, pool_user = self._pool(part)
+        if self.is_concurrent:
             low = search_sorted(pool_time, time)
-            high = np.minimum(low + np.ceil(CONCURRENT_SHARE * len(self._clicks)), len(pool))
+            high = np.minimum(low + self.concurrent_clicks, len(pool))
         else:
             high = search_sorted(pool_time, before)
         drawn = np.empty((len(events), count), dtype=np.int32)
         user = self._clicks.entities.user_of(user)  # anonymous clicks are other people's
         bounds = frozen(np.stack([events, user, before, low, high, *taken], axis=1), np.int64)
-        _draw(bounds, pool, frozen(pool_user, np.int32), self._first_seen, self._taken, seed, drawn)
+        _draw(bounds, pool, frozen(pool_user, np.int32), self.first_seen, self.taken, seed, drawn)
         return drawn
 
-    def _pool(self, part: int) -> tuple[Array, Array, Array]:
+    def pool(self, part: int) -> tuple[Array, Array, Array]:
+        """What is drawn from, oldest first: the items, their times, and for clicks their users."""
+        if not self.is_concurrent:
+            return self._catalogue
         if part not in self._pools:
             clicks, store = self._clicks, self._store
             events = store.where(lambda parts: parts <= part, self._part)

@@ -1,6 +1,6 @@
 """Which samples each step of training sees. A step is a function of the seed and its number."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from deeptimestream.sampling.dataset import Dataset
 from deeptimestream.sampling.hard_negatives import HardNegatives
 from deeptimestream.settings import Settings
 from deeptimestream.storage.arrays import Array, changes, ranges
+from deeptimestream.storage.lazy import lazy
 from deeptimestream.units import MINUTE, WEEK
 
 RUN = 32  # samples in a row from one user: they share embedded events
@@ -47,6 +48,9 @@ _TIMES_SAMPLED, _HISTORIES_SAMPLED = 100_000, 4096  # events, to estimate quanti
 _STATISTICS_SAMPLES = 16_384
 
 
+Numbers = TypeVar("Numbers", Array, Tensor)
+
+
 class Step(NamedTuple):
     batch: Batch
     label: Tensor  # [candidates, objectives]
@@ -71,7 +75,7 @@ class BatchSampler:
         self.dataset, self.settings, self.spec, self.events = dataset, settings, spec, events
         store = dataset.store
         blocks = [events[block] for block in store.blocks(len(events))]
-        self._part = max(int(dataset.part[block].max()) for block in blocks)
+        self.part = max(int(dataset.part[block].max()) for block in blocks)
         self.feature_store = dataset.feature_store(spec)
         self.negatives = settings.train_negatives or self._default_negatives()
         per_event = 1 if dataset.negatives is None else 1 + self.negatives
@@ -80,23 +84,23 @@ class BatchSampler:
 
         run = max(min(RUN, size) // per_event, 1)
         by_user = np.searchsorted(events, dataset.groups.offsets)
-        self._starts, self._lengths = store.join(
+        self.starts, self.lengths = store.join(
             _runs(by_user[users.start : users.stop + 1], run)
             for users in store.blocks(len(by_user) - 1)
         )
         if spec.slate:  # no run may split a request
-            self._starts = np.unique(np.searchsorted(events, dataset.moments(events[self._starts])))
-            self._lengths = np.diff(self._starts, append=len(events))
-        self.steps = min(-(-self.samples // size), len(self._starts))
+            self.starts = np.unique(np.searchsorted(events, dataset.moments(events[self.starts])))
+            self.lengths = np.diff(self.starts, append=len(events))
+        self.steps = min(-(-self.samples // size), len(self.starts))
 
         ends = [(time.min(), time.max()) for time in map(dataset.time.take, blocks)]
         _, start, end = dataset.log.period
         self.span = max(int(np.min(ends)), start), min(int(np.max(ends)), end)
-        self._catalogue = np.flatnonzero(dataset.first_seen <= self.span[1])
-        self._popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
-        self._hard = None
+        self.catalogue = np.flatnonzero(dataset.first_seen <= self.span[1])
+        self.popular = dataset.item[events[:: max(len(events) // POPULAR, 1)]]
+        self.hard = None
         if dataset.label is None and settings.ranks_catalogue and self.negatives > 1:
-            self._hard = HardNegatives(dataset, self.feature_store, events, self.negatives)
+            self.hard = HardNegatives(dataset, self.feature_store, events, self.negatives)
         # The future is most like the recent past, so under a split by time newer rows weigh more.
         levels = np.linspace(0, 1, _RECENCY_LEVELS)
         if (recency := settings.recency) is None:
@@ -145,7 +149,7 @@ class BatchSampler:
     def epoch(self, epoch: int, processes: int = 1) -> list[Array]:
         """The runs of each round."""
         random = np.random.default_rng([self.settings.seed, epoch])
-        runs, windows = len(self._starts), max(len(self.dataset.log) // WINDOW, 1)
+        runs, windows = len(self.starts), max(len(self.dataset.log) // WINDOW, 1)
         size = LONGEST_BLOCK
         if windows > 1:
             size = min(-(-runs // (windows * BLOCKS_A_WINDOW)), size)
@@ -160,8 +164,8 @@ class BatchSampler:
         """Each process's runs of a round. All wait for the slowest, so the work is dealt evenly."""
         if processes == 1:
             return [runs]
-        lengths = self._lengths[runs]
-        middles = self.events[self._starts[runs] + lengths // 2]
+        lengths = self.lengths[runs]
+        middles = self.events[self.starts[runs] + lengths // 2]
         cost = lengths * (SAMPLE_COST + self._history_lengths(middles))
         lap, seat = np.divmod(np.arange(len(runs)), processes)
         dealt_to = np.where(lap % 2, processes - 1 - seat, seat)  # there and back again
@@ -172,36 +176,40 @@ class BatchSampler:
         dataset, settings = self.dataset, self.settings
         random = np.random.default_rng([settings.seed, number, int(runs[0])])
         runs = np.sort(runs)
-        events = self.events[ranges(self._starts[runs], self._lengths[runs])]
+        events = self.events[ranges(self.starts[runs], self.lengths[runs])]
         seed = int(random.integers(2**62))
-        samples = dataset.samples(events, self._part, self.negatives, seed)
-        logged_time, offset = samples.rows.time, None
-        weight = np.interp(logged_time, *self._weight_by_time).astype(np.float32)
+        samples = dataset.samples(events, self.part, self.negatives, seed)
+        logged_time, near = samples.rows.time, None
         samples = samples._replace(rows=self._augment(samples.rows, random))
-        near = None
-        if proposal := self._hard and self._hard.for_rows(samples.rows, logged_time):
+        if proposal := self.hard and self.hard.for_rows(samples.rows, logged_time):
             samples, kept = proposal.applied(samples, random)
-            weight, near = weight[kept], proposal.near  # a click is kept, and so is its query
-        negatives = random.choice(self._catalogue, SAMPLED_NEGATIVES)
-        negatives[::2] = random.choice(self._popular, SAMPLED_NEGATIVES // 2)  # half by popularity
+            logged_time, near = logged_time[kept], proposal.near  # every query keeps its click
+        negatives = random.choice(self.catalogue, SAMPLED_NEGATIVES)
+        negatives[::2] = random.choice(self.popular, SAMPLED_NEGATIVES // 2)  # half by popularity
         features = read_features(self.feature_store, samples.rows, negatives, near)
+        label, weight, offset = self.targets(samples, logged_time)
         if proposal:
             pair_sums = None if features.counts is None else features.counts.pair_sums
-            offset = proposal.offsets(kept, samples.rows.item, pair_sums)
+            drawn = proposal.offsets(kept, samples.rows.item, pair_sums)
+            offset = drawn if offset is None else offset + drawn
         for name, bags in features.bags.items():
             dataset.vocabularies[name].drop_ids(bags, settings.id_dropout, random)
-        if dataset.label is None and settings.protocol != "paper":
-            self._teach_unseen_items(features, weight, random)
-        label, weight = self._by_objective(samples, weight[:, None])
+        self._teach_unseen_items(features, weight, random)
+        batch = as_batch(self.feature_store, features, np.flatnonzero(label.any(axis=1)))
+        columns = label, weight, offset, samples.position
+        return Step._make([batch, *(None if c is None else torch.from_numpy(c) for c in columns)])
+
+    def targets(self, samples: Samples, logged_time: Array) -> tuple[Array, Array, Array | None]:
+        """The `label` and `weight` of a `Step`, and the offset that all its rows share."""
+        weight = np.interp(logged_time, *self._weight_by_time).astype(np.float32)
+        (label, weight), offset = self._by_objective(samples, weight[:, None]), None
         if samples.weight is not None:
             # What a label's rows weigh on average goes into the logit instead. That has the same
             # optimum and less noise, since a few heavy non-clicks no longer drown the clicks.
             of_others, of_clicks = self._class_weights
             weight = weight * samples.weight[:, None] / np.where(label, of_clicks, of_others)
-            offset = np.log(of_others / of_clicks) + (0 if offset is None else offset)
-        batch = as_batch(self.feature_store, features, np.flatnonzero(label.any(axis=1)))
-        columns = label.astype(np.float32), weight, offset, samples.position
-        return Step._make([batch, *(None if c is None else torch.from_numpy(c) for c in columns)])
+            offset = np.log(of_others / of_clicks)
+        return label.astype(np.float32), weight, offset
 
     def _by_objective(self, samples: Samples, weight: Array) -> tuple[Array, Array]:
         """Labels and weights. A sampled negative teaches only the objective of its click."""
@@ -212,6 +220,19 @@ class BatchSampler:
             return bits, weight
         return bits * samples.label[:, None], bits * weight
 
+    @lazy
+    def item_columns(self) -> tuple[list[int], Array]:
+        """Among a candidate's counts: those of all its item's clicks, and a mask of all that an
+        item with no events lacks. There are none of the first if unseen items are not taught."""
+        spec, (_, width) = self.spec, self.spec.count_widths
+        slowest, about_item = [], np.arange(width) >= width - spec.pair_width
+        for counter, at in spec.candidate_columns():
+            about_item[at] = "item" in counter.keys
+            if counter.keys == ("item",):
+                slowest.append(at.start + int(np.argmax(counter.modes.time_scales)))
+        is_taught = self.dataset.label is None and self.settings.protocol != "paper"
+        return slowest * is_taught, about_item
+
     def _teach_unseen_items(
         self, features: Features, weight: Array, random: np.random.Generator
     ) -> None:
@@ -220,24 +241,20 @@ class BatchSampler:
         Otherwise only a stale feed shows such items, which are then mostly the clicks. The paper's
         protocol samples them as negatives too.
         """
-        columns = {c: at for c, at in self.spec.candidate_columns() if "item" in c.keys}
-        by_item = {counter: at for counter, at in columns.items() if counter.keys == ("item",)}
-        if not by_item or features.counts is None or not len(weight):
+        slowest, about_item = self.item_columns
+        if not slowest or features.counts is None or not len(weight):
             return
         counts = features.counts.candidate
-        slowest = [at.start + np.argmax(c.modes.time_scales) for c, at in by_item.items()]
         clicks = counts[:, slowest].sum(axis=1)
-        weight *= clicks > 0
+        weight *= clicks[:, None] > 0
         rare = np.flatnonzero(clicks <= np.partition(clicks, n := int(RARE * len(clicks)))[n])
         hidden = rare[random.random(len(rare)) < UNSEEN]
         features.bags["item_id"].rows[len(features.event_time) + hidden] = 0
-        for at in columns.values():
-            counts[hidden, at] = 0
-        counts[hidden, counts.shape[1] - self.spec.pair_width :] = 0
+        counts[hidden] *= ~about_item
 
     def sample(self) -> Step:
         """A few steps' worth from all over the log, to take statistics from."""
-        runs = len(self._starts)
+        runs = len(self.starts)
         return self.step(np.arange(0, runs, max(self.samples // _STATISTICS_SAMPLES, 1)), 0)
 
     def _augment(self, rows: Candidates, random: np.random.Generator) -> Candidates:
@@ -251,12 +268,17 @@ class BatchSampler:
         rows = rows._replace(user=np.where(draw[run] < HISTORY_DROPOUT, UNKNOWN, rows.user))
         if not self.spec.counters:
             return rows
+        lag, later = (each.astype(np.int64) for each in self.stoppage(draw, staleness, weeks))
+        return rows._replace(time=rows.time + later[run] * WEEK, as_of=rows.time - lag[run])
+
+    def stoppage(
+        self, draw: Numbers, staleness: Numbers, weeks: Numbers
+    ) -> tuple[Numbers, Numbers]:
+        """From uniform draws: how long before a run the feed stops, and how many weeks on it is."""
         longest = max((self.span[1] - self.span[0]) / 2, SHORTEST_STALENESS)
-        lag = SHORTEST_STALENESS * (longest / SHORTEST_STALENESS) ** staleness
-        lag = np.where(draw > 1 - STALE, lag, 0).astype(np.int64)
+        lag = SHORTEST_STALENESS * (longest / SHORTEST_STALENESS) ** staleness * (draw > 1 - STALE)
         # A feed can stop for longer than the log lasts. Whole weeks on, every phase is the same.
-        later = np.where(lag > longest / 4, (LONGEST_SILENCE**weeks).astype(np.int64) - 1, 0) * WEEK
-        return rows._replace(time=rows.time + later[run], as_of=rows.time - lag[run])
+        return lag, (LONGEST_SILENCE**weeks - 1) * (lag > longest / 4)
 
 
 def _runs(offsets: Array, longest: int) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """From rows to scores."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from deeptimestream.features.device.columns import NotResidentError
 from deeptimestream.features.entities import OWNER_TABLES, Entities
 from deeptimestream.features.overrides import Aliases, Overrides
 from deeptimestream.features.store import FeatureStore
@@ -21,6 +23,7 @@ from deeptimestream.sampling.batches import assemble
 from deeptimestream.sampling.candidates import Candidates
 from deeptimestream.sampling.prefetch import prefetch
 from deeptimestream.sampling.slates import check_requests
+from deeptimestream.scoring.device import device_store, logits_on_device
 from deeptimestream.storage.arrays import Array
 from deeptimestream.storage.disk import store_for
 
@@ -36,24 +39,31 @@ def score_rows(network: Network, store: FeatureStore, rows: Candidates) -> Array
 @torch.inference_mode()
 def score_objectives(network: Network, store: FeatureStore, rows: Candidates) -> Array:
     """[rows, objectives]. Fastest if sorted by user and time, so that rows share histories."""
+    if len(rows.user) > BATCH and (resident := device_store(network, store, rows)):
+        with suppress(NotResidentError):
+            return _scores(network, logits_on_device(network, resident, rows))
+    return _scores(network, _logits_from_host(network, store, rows))
+
+
+def _scores(network: Network, logits: Tensor) -> Array:
+    return logits.cpu().double().sigmoid_().numpy().reshape(-1, network.spec.marks.objectives)
+
+
+def _logits_from_host(network: Network, store: FeatureStore, rows: Candidates) -> Tensor:
     spec, device, size = network.spec, network.device, len(rows.user)
-    most, objectives = min(BATCH, MOST_PAIRS // spec.max_history), spec.marks.objectives
+    if size <= (most := min(BATCH, MOST_PAIRS // spec.max_history)):
+        return _logits(network, assemble(store, rows)) if size else torch.empty(0)
 
     def batch_of(block: slice) -> Batch:
         return assemble(store, rows.take(np.arange(block.start, block.stop)))
 
-    if size <= most:
-        logits = _logits(network, assemble(store, rows)) if size else torch.empty(0)
-    else:
-        blocks = rows.blocks(range(0, size, most), whole_requests=spec.slate)
-        with using_threads(None):
-            if device.type == "cpu" and not network.custom.names:  # which may not be thread-safe
-                parts = [_logits(network, batch_of(blocks[0]))]  # alone, as it builds the indexes
-                parts += on_every_thread(lambda b: _logits(network, batch_of(b)), blocks[1:])
-            else:
-                parts = [_logits(network, each) for each in prefetch(batch_of, blocks, device)]
-        logits = torch.cat(parts)
-    return logits.cpu().double().sigmoid_().numpy().reshape(size, objectives)
+    blocks = rows.blocks(range(0, size, most), whole_requests=spec.slate)
+    with using_threads(None):
+        if device.type != "cpu" or network.custom.names:  # which may not be thread-safe
+            return torch.cat([_logits(network, b) for b in prefetch(batch_of, blocks, device)])
+        first = _logits(network, batch_of(blocks[0]))  # alone, as it builds the indexes
+        rest = on_every_thread(lambda block: _logits(network, batch_of(block)), blocks[1:])
+    return torch.cat([first, *rest])
 
 
 def _logits(network: Network, batch: Batch) -> Tensor:
@@ -118,7 +128,8 @@ def score_items(
     """[items, objectives] for one user at one time. `context` has a bag each, or one for all."""
     same = np.zeros(len(items), dtype=np.int64)
     context = context.take(same) if context and len(context.offsets) == 2 else context
-    return score_objectives(network, store, Candidates(same + user, items, same + time, context))
+    rows = Candidates(same + user, items, same + time, context)
+    return _scores(network, _logits_from_host(network, store, rows))
 
 
 def best_first(scores: Array, top: int) -> Array:

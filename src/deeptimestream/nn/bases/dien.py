@@ -43,7 +43,7 @@ def _auxiliary_loss(
 ) -> Tensor:
     """The interest after a click should foresee the next. Each click counts once in a batch."""
     event = windows.pairs[1]
-    pair = torch.arange(len(event), device=event.device)
+    pair = windows.without_spares(torch.arange(len(event), device=event.device), 0)
     one_pair = event.new_zeros(len(history)).scatter_reduce(0, event, pair, "amax")
     after = interests.index_select(0, one_pair[:-1])
     negatives = auxiliary.sampled_negatives[:AUXILIARY_NEGATIVES]

@@ -203,6 +203,12 @@ def positive_lanes(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set. There must be one."""
+    return bits(bits), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
 def in_lanes(_: Any, bits: Any, x: Any) -> Any:
     """`x` in the lanes whose bit is set, and zero in the others."""
 

@@ -1,5 +1,7 @@
 """DIN's attention, given the queries' and the keys' own shares of its first layer."""
 
+import math
+
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -21,7 +23,8 @@ def attention(
     hidden = (query.index_select(0, window) * keys.index_select(0, event)) @ on_product.T
     hidden = hidden + from_query.index_select(0, window) + from_key.index_select(0, event)
     logits = linear(linear(hidden.relu(), second, bias).relu(), third).squeeze(1).to(query.dtype)
+    logits = history.without_spares(logits, -1e30)
     peak = query.new_full((query.shape[0],), -1e30)
     peak = peak.scatter_reduce(0, window, logits.detach(), "amax")
     weights = (logits - peak[window]).exp()
-    return weights / history.sum(weights).index_select(0, window)
+    return weights / history.without_spares(history.sum(weights).index_select(0, window), math.inf)

@@ -19,6 +19,6 @@ def decayed_history_match(
     window, event = history.pairs
     then = event_time[event]
     response = decay(table, now[window] - then) * wave(table, time[window] - then)
-    response = response * history.length[window].to(events.dtype).rsqrt()[:, None]
+    response = response * history.length[window].to(events.dtype).clamp(min=1).rsqrt()[:, None]
     state = history.sum(response[:, :, None] * events[event][:, None])  # [queries, modes, size]
     return (state[history.query] * target[:, None]).sum(2), (response * mixture).sum(1)

@@ -1,6 +1,6 @@
 """Linear layers and Dice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,10 +22,14 @@ def dice(x: Tensor, gate: Gate, adapting: bool) -> Tensor:
 
 
 def perceptron(
-    x: Tensor, layers: Sequence[Layer], gates: Sequence[Gate], adapting: bool
+    x: Tensor,
+    layers: Sequence[Layer],
+    gates: Sequence[Gate],
+    adapting: bool,
+    activate: Callable[[Tensor, Gate, bool], Tensor] = dice,
 ) -> tuple[Tensor, list[Tensor]]:
     x, hidden = linear(x, *layers[0]), []
     for gate, layer in zip(gates, layers[1:], strict=True):
         hidden.append(x.detach())
-        x = linear(dice(x, gate, adapting), *layer)
+        x = linear(activate(x, gate, adapting), *layer)
     return x, hidden

@@ -2,15 +2,25 @@
 
 host.py      batches are made on the CPU, for a network on any device
 workers.py   on several cores, a process for each takes its share through the whole step
+device.py    a GPU samples from its own copy of the log, and replays the step as a CUDA graph
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
+import numpy as np
+
+from deeptimestream.features.device.columns import NotResidentError
+from deeptimestream.ops.devices import has_kernels, kernels_on, passes
+from deeptimestream.sampling.device.sampler import DeviceSampler
 from deeptimestream.sampling.sampler import BatchSampler
+from deeptimestream.scoring.device import PROBE_ROWS, device_store
 from deeptimestream.storage.arrays import Array
 from deeptimestream.training.distributed.group import ProcessGroup
+from deeptimestream.training.steps.agreement import check_kernels
+from deeptimestream.training.steps.device import DeviceSteps
 from deeptimestream.training.steps.host import HostSteps
 from deeptimestream.training.steps.workers import WorkerSteps, worker_count
 from deeptimestream.training.trainer import Gradients, Trainer
@@ -33,4 +43,28 @@ def steps_for(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> I
             if workers.can_learn:
                 yield workers
                 return
-    yield HostSteps(trainer, sampler, group)
+    network, host = trainer.network, HostSteps(trainer, sampler, group)
+    is_built_in = not network.custom.names  # a custom module may wait for the host, or hold state
+    if (
+        is_built_in
+        and has_kernels(network.device)
+        and passes(partial(check_kernels, network, sampler))
+    ):
+        with kernels_on(network.device):
+            yield _on_device(trainer, sampler, group) or host
+    else:
+        yield host
+
+
+def _on_device(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> Steps | None:
+    found: list[Steps] = []
+
+    def capture() -> None:
+        probe = sampler.dataset.samples(sampler.events[-PROBE_ROWS:], sampler.part).rows
+        if store := device_store(trainer.network, sampler.feature_store, probe):
+            with suppress(NotResidentError):
+                found.append(DeviceSteps(trainer, DeviceSampler(sampler, store, group.size), group))
+
+    passes(capture)
+    # Processes that sampled in different ways would see some events twice, and others never.
+    return found[0] if group.sum(np.array([len(found)]))[0] == group.size else None

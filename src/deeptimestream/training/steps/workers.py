@@ -160,7 +160,7 @@ class WorkerSteps:
             tokens = np.empty((ends[-1], widths[number]), dtype=np.int32)
             for sender in np.flatnonzero(counts):
                 own = tokens[ends[sender] : ends[sender + 1]]
-                os.preadv(self._files[sender], [own], starts[sender, number, worker])
+                os.preadv(self._files[sender], [own.data], starts[sender, number, worker])
             values = tokens[:, 1:].view(np.float32) * self._parts().repeat(counts)[:, None]
             rows = tokens[:, 0].astype(np.int64)
             self._trainer.sparse.apply(table, torch.from_numpy(rows), torch.from_numpy(values))

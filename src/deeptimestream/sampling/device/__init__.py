@@ -1,0 +1,1 @@
+"""Samples, negatives and batches that a GPU makes for itself, from a `DeviceStore`."""
