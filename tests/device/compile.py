@@ -65,6 +65,7 @@ triton.JITFunction.__getitem__ = compile_only
 clicks = random_model(world().log, base="din", embedding_size=36)  # as wide as by default
 step_on_meta(clicks, 100)
 step_on_meta(random_model(world(rich=True).log, base="dien", embedding_size=18), 8)
+step_on_meta(random_model(world().log, base="dien", embedding_size=64), 100)  # the widest
 step_on_meta(model_of("late_clicks", embedding_size=18), 8)
 for name, binary in compiled.values():
     print(name, binary.metadata.shared)

@@ -67,8 +67,6 @@ def test_kernels_that_are_wrong_on_this_machine_are_not_used(epochs_on_device, m
 def test_the_check_passes_the_kernels_and_finds_a_wrong_one(base, monkeypatch):
     backend = pytest.importorskip("deeptimestream.ops.cuda.backend")
     monkeypatch.setattr("deeptimestream.training.steps.agreement._RUNS", 2)
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr("deeptimestream.ops.cuda.attention.TRAINING_PRECISION", "tf32x3")
     sampler = sampler_of(model := model_of.__wrapped__("clicks", base=base), batch_size=5)
     check_kernels(model.network.to(DEVICE), sampler)
     pool = backend.pool

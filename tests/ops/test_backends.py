@@ -128,14 +128,12 @@ def seed():
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def backend(request, monkeypatch):
+def backend(request):
     """Turns its kernels on, and gives their device and type."""
     if request.param == "cpu":
         yield "cpu", torch.float32
         return
     pytest.importorskip("triton")
-    if DEVICE.type == "cpu":  # the interpreter's bfloat16 is no GPU's
-        monkeypatch.setattr("deeptimestream.ops.cuda.attention.TRAINING_PRECISION", "tf32x3")
     with gpu_kernels():
         yield DEVICE.type, torch.float32
 

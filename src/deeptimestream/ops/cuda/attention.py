@@ -1,7 +1,7 @@
 """DIN's attention. A program keeps the weights on the chip, and takes window after window.
 
 No layer's output reaches memory: the backward pass works each tile out again. Training multiplies
-in bfloat16 and adds in float32. Scoring is as exact as on the CPU.
+in bfloat16 and adds in float32. Scoring is nearly as exact as on the CPU.
 """
 
 from typing import Any
@@ -13,18 +13,20 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.ops.cuda.tiles import (
+    EXACT,
     WIDEST,
     add_tile,
+    dot,
     layout_of,
     load_tile,
+    precision_on,
     processors,
     side,
 )
 from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.ops.reference.attention import attention as reference
 
-TRAINING_PRECISION = "bf16"
-_LONG = 24  # pairs in the average window, from which tiles are tall
+_LONG = 24  # pairs in the average window, from which tiles are taller; any more would spill
 
 
 def attention(
@@ -41,8 +43,7 @@ def attention(
     tensors = query, from_query, keys, from_key, on_product, second, bias, third
     if max(keys.shape[1], len(second), second.shape[1] / 2) > WIDEST:
         return reference(*tensors, history)
-    precision = TRAINING_PRECISION if torch.is_grad_enabled() else "tf32x3"
-    options = history.query_pairs, precision
+    options = history.query_pairs, precision_on(keys, "bf16" if torch.is_grad_enabled() else EXACT)
     return _Attention.apply(*options, *map(Tensor.contiguous, tensors), *layout_of(history))
 
 
@@ -51,8 +52,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, pairs: int, precision: str, *tensors: Tensor) -> Tensor:
         query, second, (_, length, offset) = tensors[0], tensors[5], tensors[8:]
         windows, sizes = len(query), (query.shape[1], *second.shape[::-1])
-        is_tall = pairs > _LONG * windows and precision == "bf16"
-        ctx.constants = *sizes, *map(side, sizes), 64 if is_tall else 16, precision
+        ctx.constants = *sizes, *map(side, sizes), 32 if pairs > _LONG * windows else 16, precision
         logits, weights = query.new_empty(pairs), query.new_zeros(pairs)
         programs = min(windows, 4 * processors(query.device))
         _forward[programs,](*tensors, logits, windows, *ctx.constants, num_warps=4, num_stages=1)
@@ -72,15 +72,6 @@ class _Attention(torch.autograd.Function):
             num_stages=1,
         )
         return None, None, *gradients, None, None, None
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == "bf16":
-        product = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
-    else:
-        product = tl.dot(a, b, input_precision=PRECISION)
-    return product
 
 
 @triton.jit
@@ -134,8 +125,8 @@ def _forward(
             row = top + tl.arange(0, ROWS)
             product = load_tile(keys, first + row, row < size, d, SIZE) * q
             z = load_tile(from_key, first + row, row < size, h, FIRST) + own
-            h1 = tl.maximum(_dot(product, tl.trans(w1), PRECISION) + z, 0.0)
-            h2 = tl.maximum(_dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
+            h1 = tl.maximum(dot(product, tl.trans(w1), PRECISION) + z, 0.0)
+            h2 = tl.maximum(dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
             pair = tl.load(offset + window) + row
             tl.store(logits + pair, tl.sum(h2 * w3[None, :], 1), row < size)
 
@@ -213,19 +204,19 @@ def _backward(
             row = top + lane
             k = load_tile(keys, first + row, row < size, d, SIZE)
             z = load_tile(from_key, first + row, row < size, h, FIRST) + own
-            h1 = tl.maximum(_dot(k * q, tl.trans(w1), PRECISION) + z, 0.0)
-            h2 = tl.maximum(_dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
+            h1 = tl.maximum(dot(k * q, tl.trans(w1), PRECISION) + z, 0.0)
+            h2 = tl.maximum(dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
             pull = tl.load(d_weights + pairs + row, row < size, 0.0) - expected
             d_logit = (tl.load(weights + pairs + row, row < size, 0.0) * pull)[:, None]
             d_w3 += tl.sum(h2 * d_logit, 0)
             d_h2 = tl.where(h2 > 0, d_logit * w3[None, :], 0.0)
             d_b2 += tl.sum(d_h2, 0)
-            d_w2 += _dot(tl.trans(d_h2), h1, PRECISION)
-            d_h1 = tl.where(h1 > 0, _dot(d_h2, w2, PRECISION), 0.0)
+            d_w2 += dot(tl.trans(d_h2), h1, PRECISION)
+            d_h1 = tl.where(h1 > 0, dot(d_h2, w2, PRECISION), 0.0)
             add_tile(d_from_key, first + row, row < size, h, FIRST, d_h1)
             d_own += tl.sum(d_h1, 0)
-            d_w1 += _dot(tl.trans(d_h1), k * q, PRECISION)
-            d_product = _dot(d_h1, w1, PRECISION)
+            d_w1 += dot(tl.trans(d_h1), k * q, PRECISION)
+            d_product = dot(d_h1, w1, PRECISION)
             add_tile(d_keys, first + row, row < size, d, SIZE, d_product * q)
             d_q += tl.sum(d_product * k, 0)
         tl.store(d_query + window * SIZE + d, d_q, d < SIZE)

@@ -1,6 +1,6 @@
 """GRU and AUGRU. A program takes a few windows through all their steps, with the state on chip.
 
-Errors add up along a window, so training multiplies in TensorFloat-32 and not in bfloat16.
+Errors add up along a window, so states take TensorFloat-32 in training. Gradients take bfloat16.
 """
 
 from typing import Any
@@ -12,10 +12,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deeptimestream.ops.cuda.tiles import (
+    EXACT,
     WIDEST,
     add_tile,
+    dot,
     layout_of,
     load_tile,
+    precision_on,
     side,
     store_tile,
 )
@@ -54,7 +57,7 @@ class _Recurrence(torch.autograd.Function):
         weight, windows, size = tensors[1], len(tensors[3]), tensors[1].shape[1]
         out = weight.new_zeros(pairs if attention is None else windows, size)
         before = weight.new_zeros(pairs, size) if learns else None
-        _launch(_forward, learns, attention, *tensors, before, out)
+        _launch(_forward, ["tf32" if learns else EXACT], attention, *tensors, before, out)
         ctx.save_for_backward(attention, *tensors, before)
         return out
 
@@ -67,14 +70,22 @@ class _Recurrence(torch.autograd.Function):
             torch.zeros_like(inputs),
             before.new_zeros(len(before), inputs.shape[1]),
         )
-        _launch(_backward, True, *saved, gradient.contiguous(), d_attention, d_inputs, d_hidden)
+        _launch(
+            _backward,
+            ["tf32", "bf16"],
+            *saved,
+            gradient.contiguous(),
+            d_attention,
+            d_inputs,
+            d_hidden,
+        )
         gradients = d_attention, d_inputs, d_hidden.T @ before, d_hidden.sum(0)
         return None, None, *gradients, None, None, None
 
 
-def _launch(kernel: Any, learns: bool, *tensors: Any) -> None:
+def _launch(kernel: Any, precisions: list[str], *tensors: Any) -> None:
     windows, size = len(tensors[4]), tensors[2].shape[1]
-    constants = size, side(size), _WINDOWS, "tf32" if learns else "tf32x3"
+    constants = size, side(size), _WINDOWS, *(precision_on(tensors[2], p) for p in precisions)
     kernel[triton.cdiv(windows, _WINDOWS),](*tensors, windows, *constants, num_stages=1)
 
 
@@ -104,10 +115,10 @@ def _gates(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """`inputs` is read as three rows, a gate each, for every event."""
     reset = load_tile(inputs, 3 * event, live, unit, SIZE) + b_reset
-    reset = tl.sigmoid(reset + tl.dot(state, tl.trans(w_reset), input_precision=PRECISION))
+    reset = tl.sigmoid(reset + dot(state, tl.trans(w_reset), PRECISION))
     update = load_tile(inputs, 3 * event + 1, live, unit, SIZE) + b_update
-    update = tl.sigmoid(update + tl.dot(state, tl.trans(w_update), input_precision=PRECISION))
-    recalled = tl.dot(state, tl.trans(w_recall), input_precision=PRECISION) + b_recall
+    update = tl.sigmoid(update + dot(state, tl.trans(w_update), PRECISION))
+    recalled = dot(state, tl.trans(w_recall), PRECISION) + b_recall
     proposal = load_tile(inputs, 3 * event + 2, live, unit, SIZE) + reset * recalled
     return reset, update, recalled, 2 * tl.sigmoid(2 * proposal) - 1
 
@@ -180,6 +191,7 @@ def _backward(
     TILE: tl.constexpr,
     WINDOWS: tl.constexpr,
     PRECISION: tl.constexpr,
+    BACK_PRECISION: tl.constexpr,
 ) -> None:
     window, unit = tl.program_id(0) * WINDOWS + tl.arange(0, WINDOWS), tl.arange(0, TILE)
     size = tl.load(length + window, window < windows, 0).to(tl.int32)
@@ -214,6 +226,6 @@ def _backward(
         store_tile(d_hidden, 3 * pair + 1, live, unit, SIZE, d_update)
         store_tile(d_hidden, 3 * pair + 2, live, unit, SIZE, d_recalled)
         d_state -= d_state * pace * update
-        d_state += tl.dot(d_reset, w_reset, input_precision=PRECISION)
-        d_state += tl.dot(d_update, w_update, input_precision=PRECISION)
-        d_state += tl.dot(d_recalled, w_recall, input_precision=PRECISION)
+        d_state += dot(d_reset, w_reset, BACK_PRECISION)
+        d_state += dot(d_update, w_update, BACK_PRECISION)
+        d_state += dot(d_recalled, w_recall, BACK_PRECISION)

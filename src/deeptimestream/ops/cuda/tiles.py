@@ -12,6 +12,7 @@ from deeptimestream.ops.history import JaggedHistory
 from deeptimestream.units import WEEK
 
 WIDEST = 64  # of an event, for the kernels that keep a layer's weights on the chip
+EXACT = "bf16x3"  # 16 bits. With tf32x3, the weights would outgrow most cards' shared memory
 _WEEK, _EXP_LIMIT, _TURN = map(tl.constexpr, (WEEK, EXP_LIMIT, 2 * math.pi))
 
 
@@ -28,6 +29,21 @@ def processors(device: torch.device) -> int:
     """Triton's interpreter runs on the CPU, one program after another."""
     is_gpu = device.type == "cuda"
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 3
+
+
+def precision_on(x: Tensor, wanted: str) -> str:
+    """For `dot`. The interpreter has no bfloat16."""
+    return "ieee" if x.is_cpu else wanted
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Sums are in float32, whatever the factors are rounded to."""
+    if PRECISION == "bf16":
+        product = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+    else:
+        product = tl.dot(a, b, input_precision=PRECISION)
+    return product
 
 
 @triton.jit
