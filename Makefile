@@ -20,7 +20,7 @@ speed: .venv/.installed-peers
 
 gpu: .venv/.installed-peers
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
-	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/pytest tests/test_gpu.py tests/device tests/ops/test_backends.py
 	$(BIN)/python benchmarks/speed.py --device cuda --jobs short long
 
 $(BIN)/pip:

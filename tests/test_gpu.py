@@ -1,4 +1,4 @@
-"""A GPU runs the reference forms, and must agree with the CPU's kernels."""
+"""A real GPU must agree with the CPU. `tests/device` and `tests/ops` use one too, if they can."""
 
 import copy
 from contextlib import contextmanager

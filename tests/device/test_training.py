@@ -14,6 +14,7 @@ from deeptimestream.errors import SlowPathWarning
 from deeptimestream.features.device.store import DeviceStore
 from deeptimestream.ops.functional import trusting
 from deeptimestream.sampling.device.sampler import DeviceSampler
+from deeptimestream.training.distributed.group import ProcessGroup
 from deeptimestream.training.steps.agreement import check_kernels
 from deeptimestream.training.steps.device import DeviceSteps
 from deeptimestream.training.trainer import Trainer
@@ -111,3 +112,24 @@ def test_every_step_is_the_same_operations_and_reads_nothing_back(name, monkeypa
     assert recorded[1] == recorded[2]
     for waits in "_local_scalar_dense", "nonzero", "lift_fresh":  # the last copies from the host
         assert not [call for call in recorded[2] if waits in call]
+
+
+def test_one_rank_through_every_collective_learns_what_one_process_does(
+    epochs_on_device, monkeypatch
+):
+    """On a GPU this is NCCL, beside the CUDA graph."""
+
+    def losses():
+        model = dts.train(clubs(), epochs=2, batch_size=800, refit=False, **RUN)
+        return [epoch.loss for epoch in model.record.curve]
+
+    alone, backend = losses(), "nccl" if DEVICE.type == "cuda" else "gloo"
+    monkeypatch.setattr(ProcessGroup, "is_alone", False)
+    torch.distributed.init_process_group(
+        backend, store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        assert losses() == pytest.approx(alone, rel=1e-2)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(epochs_on_device) == 4

@@ -11,12 +11,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from reading.helpers import HEADER, T0, events, items_of, rows_of
 
 from deeptimestream.errors import InputError
 from deeptimestream.reading import read_events
 from deeptimestream.reading.limits import MAX_ID_LENGTH
-from deeptimestream.reading.parsing.cells import identifier
+from deeptimestream.reading.parsing.cells import NO_IDS, identifier, plain_identifiers
 from deeptimestream.reading.parsing.columns import BadCellError, as_ids
 from deeptimestream.reading.sources import open_sheets
 
@@ -150,3 +152,18 @@ def test_a_batch_of_huge_cells_is_short(name, write, monkeypatch):
     if name.endswith(".parquet"):
         pq.write_table(pa.Table.from_pylist(rows), path)
     assert len(next(open_sheets(path, "events", ())[0].batches(["user"])).batch) <= 2
+
+
+@given(
+    st.lists(
+        st.text("07aeEN/-_:.+,[ é", max_size=5)
+        | st.integers()
+        | st.sampled_from([*sorted(NO_IDS), True, 7.0]),
+        max_size=4,
+    )
+)
+@settings(max_examples=1000, derandomize=True, deadline=None)
+def test_a_list_of_plain_ids_is_read_as_each_would_be(values):
+    assert plain_identifiers(["sku-7", 7, "a/b_c"]) == ["sku-7", "7", "a/b_c"]
+    if (found := plain_identifiers(values)) is not None:
+        assert found == list(map(identifier, values))

@@ -17,6 +17,7 @@ import torch
 from deeptimestream.storage.arrays import Array
 
 _LARGE = 1 << 15  # floats
+_LINE = 16
 _MOST_IDLE = 1 << 27
 
 _idle: defaultdict[int, list[Array]] = defaultdict(list)
@@ -38,8 +39,9 @@ def floats(*shape: int) -> Array:
     with _lock:
         if _idle[capacity]:
             block, _idle_floats = _idle[capacity].pop(), _idle_floats - capacity
-        else:  # PyTorch aligns to the cache line
-            block = torch.empty(capacity, dtype=torch.float32, device="cpu").numpy()
+        else:  # NumPy asks for huge pages, but does not align to the cache line
+            block = np.empty(capacity + _LINE, dtype=np.float32)
+            block = block[-block.ctypes.data // 4 % _LINE :][:capacity]
     # By way of a memoryview, so that views of the result keep it alive, and not just the block.
     lent = np.frombuffer(block.data, dtype=np.float32, count=size)
     weakref.finalize(lent, _release, block).atexit = False

@@ -21,7 +21,7 @@ from deeptimestream.storage.arrays import Array
 Result = TypeVar("Result")
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
-_CALLBACK_COST = 1_500_000  # in multiply-adds
+_CALLBACK_COST = 5_000_000  # in multiply-adds
 _SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 _pool = threading.Lock()
 _this_thread = threading.local()

@@ -41,7 +41,7 @@ class GradientPool:
         A process with no batch takes part with zeros.
         """
         group, dense = self._group, len(self._dense)
-        if group.size == 1:
+        if group.is_alone:
             return loss, samples, stopping
         rows = [_touched_rows(table) for table in self._tables]
         counts = np.zeros(self._parts[-1].shape, dtype=np.float32)

@@ -53,6 +53,10 @@ class ProcessGroup:
         return cls(local, dist.get_rank(), dist.get_world_size())
 
     @property
+    def is_alone(self) -> bool:
+        return self.size == 1
+
+    @property
     def is_main(self) -> bool:
         """Whether this is the one process that prints and writes."""
         return self.rank == 0
@@ -70,7 +74,7 @@ class ProcessGroup:
             self._call(dist.broadcast, tensor, 0)
 
     def sum(self, local: Array) -> Array:
-        if self.size == 1:
+        if self.is_alone:
             return local
         total = torch.tensor(local, device=self.device)
         self.sum_in_place(total)
@@ -88,7 +92,7 @@ class ProcessGroup:
     def shared_file(self, path: Path | None) -> Iterator[Path | None]:
         """A local copy of the main process's `path`, so that machines need no shared disk."""
         size = int(self.sum(np.array([path.stat().st_size if self.is_main and path else 0]))[0])
-        if self.size == 1 or not size:
+        if self.is_alone or not size:
             yield path if self.is_main else None
             return
         with tempfile.TemporaryDirectory(dir=on_disk().folder) as folder:
@@ -104,7 +108,7 @@ class ProcessGroup:
             yield local
 
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
-        if self.size == 1:
+        if self.is_alone:
             return
         try:
             collective(*arguments)
