@@ -30,6 +30,7 @@ import torch
 import deeptimestream as dts
 from deeptimestream.serving.journal import stored_events
 from deeptimestream.simulation.simulator import LONG_HISTORIES
+from deeptimestream.storage.cores import usable_cores
 from deeptimestream.units import SECOND
 
 CLIENTS = 32
@@ -197,6 +198,7 @@ async def watch(port: int, seconds: float) -> tuple[list[float], list[float]]:
 async def over_http(port: int, traffic: Traffic, seconds: float, mixed_seconds: float) -> int:
     for name, clients, question in (
         ("500 candidates", 1, lambda: traffic.question(500)),
+        ("500 candidates, 8 clients", 8, lambda: traffic.question(500)),
         ("500 candidates, the caller's history", 1, lambda: traffic.question(500, history=True)),
         ("50 candidates", 1, lambda: traffic.question(50)),
         ("50 candidates, 8 clients", 8, lambda: traffic.question(50)),
@@ -230,12 +232,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="din")
     parser.add_argument("--dynamics", default="jump")
-    parser.add_argument("--threads", type=int, default=1, help="as for dts serve")
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="as for dts serve")
     parser.add_argument("--quick", action="store_true", help="only check that everything runs")
+    parser.add_argument("--seconds", type=float, default=10, help="of each measurement over HTTP")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
-    size, seconds, mixed_seconds, event_counts = LONG_HISTORIES, 10.0, 60.0, [10**5, 10**6]
+    size, seconds, mixed_seconds, event_counts = (
+        LONG_HISTORIES,
+        options.seconds,
+        6 * options.seconds,
+        [10**5, 10**6],
+    )
     if options.quick:
         size = size | {"users": 100, "items": 2_000, "events": 20_000}
         seconds, mixed_seconds, event_counts = 0.5, 3.0, [10_000, 60_000]

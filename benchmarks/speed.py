@@ -139,7 +139,7 @@ def measure(library: str, job: str, options: argparse.Namespace) -> dict[str, fl
     else:
         bases = [base for base in options.bases if base in PEERS[library].bases]
         rates = {base: theirs(library, dataset, base, job, options) for base in bases}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # without any workers' own
     if options.device == "cuda":
         peak = torch.cuda.max_memory_allocated()
     return rates | {"peak GiB": peak / 2**30}

@@ -10,6 +10,7 @@ from device.stand_in import DEVICE, LOGS, model_of, sampler_of
 from tiny import random_model, world
 from torch.testing import assert_close
 
+from deeptimestream.errors import SlowPathWarning
 from deeptimestream.features.device.columns import NotResidentError
 from deeptimestream.features.device.store import DeviceStore
 from deeptimestream.features.pairs import PairSpec
@@ -92,5 +93,5 @@ def test_the_kernel_for_searches_is_numpys():
 
 def test_a_log_past_the_gpus_memory_stays_on_the_host(monkeypatch):
     monkeypatch.setattr("deeptimestream.features.device.store.free_memory", lambda device: 10_000)
-    with pytest.raises(NotResidentError, match="GPU's memory"):
+    with pytest.raises(NotResidentError), pytest.warns(SlowPathWarning, match="GPU's memory"):
         DeviceStore(sampler_of(model_of("clicks")).feature_store, DEVICE)

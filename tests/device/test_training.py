@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_map_only
 import deeptimestream as dts
 from deeptimestream.errors import SlowPathWarning
 from deeptimestream.features.device.store import DeviceStore
+from deeptimestream.ops.devices import find_device
 from deeptimestream.ops.functional import trusting
 from deeptimestream.sampling.device.sampler import DeviceSampler
 from deeptimestream.training.distributed.group import ProcessGroup
+from deeptimestream.training.steps import HostSteps, steps_for
 from deeptimestream.training.steps.agreement import check_kernels
 from deeptimestream.training.steps.device import DeviceSteps
 from deeptimestream.training.trainer import Trainer
@@ -120,7 +122,7 @@ def test_one_rank_through_every_collective_learns_what_one_process_does(
     """On a GPU this is NCCL, beside the CUDA graph."""
 
     def losses():
-        model = dts.train(clubs(), epochs=2, batch_size=800, refit=False, **RUN)
+        model = dts.train(clubs(), epochs=2, batch_size=800, refit=False, item_pairs=False, **RUN)
         return [epoch.loss for epoch in model.record.curve]
 
     alone, backend = losses(), "nccl" if DEVICE.type == "cuda" else "gloo"
@@ -133,3 +135,22 @@ def test_one_rank_through_every_collective_learns_what_one_process_does(
     finally:
         torch.distributed.destroy_process_group()
     assert len(epochs_on_device) == 4
+
+
+def test_a_process_whose_kernels_are_off_still_takes_part_in_the_choice(monkeypatch):
+    """Or the other processes' votes would be summed with its gradients."""
+    votes, sampler = [], sampler_of(model := model_of.__wrapped__("clicks"))
+    monkeypatch.setattr(ProcessGroup, "sum", lambda _, own: votes.append(own.tolist()) or own + 1)
+    with steps_for(Trainer(model.network, 1, 1), sampler, ProcessGroup(size=2)) as steps:
+        assert isinstance(steps, HostSteps)
+    assert votes == [[0]]
+
+
+def test_auto_leaves_a_gpu_alone_that_pytorch_cannot_run_on(monkeypatch):
+    def too_old(*arguments, **options):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+    with pytest.warns(SlowPathWarning, match="no kernel image"):
+        assert find_device("auto").type == "cpu"

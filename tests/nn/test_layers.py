@@ -47,7 +47,7 @@ def test_adagrad_moves_each_used_row_once_by_its_whole_gradient(size, dtype):
         embedding_bags(
             [table.weight], [(torch.arange(tokens + 1), rows, torch.ones(tokens))]
         ).backward(values)
-        RowAdagrad([table], rate).step(decay)
+        RowAdagrad([table], rate, decay).step()
         for row in rows.unique():
             gradient = values[rows == row].double().sum(0)
             squares[row] += gradient.square().mean()

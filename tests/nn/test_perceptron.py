@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import deeptimestream as dts
+from deeptimestream.nn import Dice
 
 
 @pytest.mark.parametrize("shape", [(4, 8), (4, 12), (10,), (2, 4, 10)])
@@ -31,3 +32,11 @@ def test_two_batches_may_share_one_backward_pass():
     perceptron, batches = dts.nn.Perceptron([10, 64, 1]), torch.randn(2, 4, 10)
     sum(perceptron(x).sum() for x in batches).backward()  # though Dice's mean moved in between
     assert perceptron.layers[1].bias.grad == 8
+
+
+@pytest.mark.parametrize("width", [2, 5, 16])
+def test_dice_sees_clicks_and_negatives_in_their_shares(width):
+    for rows in range(256, 70_000, 997):
+        dice = Dice(1)
+        dice.observe((torch.arange(rows) % width == 0).float()[:, None])
+        assert dice.mean.item() / Dice.MOMENTUM == pytest.approx(1 / width, abs=0.13)

@@ -60,3 +60,7 @@ def test_a_loaded_model_keeps_to_its_threads(tmp_path, monkeypatch):
     model.rank("u1")
     logits(model.with_events(model.log), world().events)
     assert seen == {2}
+    with dts.LiveScorer(model) as scorer:
+        seen.clear()
+        scorer.score("u1", ["i1"])
+    assert seen == {2}

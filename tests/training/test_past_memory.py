@@ -172,7 +172,7 @@ def test_an_epoch_reads_a_window_of_the_log_at_a_time_however_few_its_events(mon
         )
         order = np.concatenate(made.epoch(1))
         assert sorted(order) == list(range(len(order)))
-        pages = np.unique(made.events[made._starts[order[: len(order) // 10]]] // 100)
+        pages = np.unique(made.events[made.starts[order[: len(order) // 10]]] // 100)
         assert len(pages) < 0.2 * len(log) / 100
         assert np.ptp(pages) > 0.3 * len(log) / 100
 

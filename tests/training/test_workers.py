@@ -13,6 +13,7 @@ from tiny import clubs
 from torch.testing import assert_close
 
 import deeptimestream as dts
+from deeptimestream.features.counter import Counter
 from deeptimestream.ops import threads
 from deeptimestream.sampling.sampler import BatchSampler
 from deeptimestream.training.distributed.gradients import running_statistics
@@ -95,6 +96,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
         if trainer.steps == 5:
             signal.raise_signal(signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "update", interrupted)
         dts.train(clubs(), refit=False, run_folder=tmp_path, **RUN)
@@ -138,3 +140,14 @@ def test_children_that_cannot_run_autograd_leave_the_work_to_the_parent(monkeypa
 def test_one_thread_or_a_small_batch_forks_nothing(change, forked):
     dts.train(clubs(), **RUN | {"epochs": 1} | change)
     assert not forked
+
+
+def test_no_worker_builds_an_index_of_its_own(monkeypatch):
+    parent, build = os.getpid(), Counter.__init__
+
+    def in_the_parent(*arguments):
+        assert os.getpid() == parent
+        build(*arguments)
+
+    monkeypatch.setattr(Counter, "__init__", in_the_parent)
+    assert dts.train(clubs(), **RUN).record.held_out_from is None  # it was refitted

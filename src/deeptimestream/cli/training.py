@@ -124,11 +124,15 @@ def update(
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a model on new events, then train it further on them."""
+    from deeptimestream.ops.threads import using_threads
     from deeptimestream.reading import describe
     from deeptimestream.training.update import update
 
     inputs = [*events, *filter(None, [items, users])]
-    with working_on(out, inputs, tensorboard, resume, memory_limit) as context:
+    with (
+        using_threads(threads),
+        working_on(out, inputs, tensorboard, resume, memory_limit) as context,
+    ):
         model = update(
             folder,
             events,
@@ -137,7 +141,6 @@ def update(
             learning_rate=learning_rate,
             leak_check=leak_check,
             device=device,
-            threads=threads,
             run_folder=context.run_folder,
             resume=resume,
             checkpoint_every=checkpoint_every,

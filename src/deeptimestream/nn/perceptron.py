@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from deeptimestream.ops.functional import dice, perceptron
 from deeptimestream.ops.parameters import Gate
 
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly between 0 and 1, with no period
+
 
 class Dice(nn.Module):
     """DIN's activation: a PReLU whose kink is smooth, and sits at the mean of its input.
@@ -33,7 +35,10 @@ class Dice(nn.Module):
 
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
-        x = x[:: max(len(x) // self.SAMPLE, 1)].to(self.mean.dtype)
+        if len(x) >= 2 * self.SAMPLE:  # an even stride could meet only clicks, or only negatives
+            spread = torch.arange(self.SAMPLE, device=x.device) * int(_GOLDEN * 2**31) % 2**31
+            x = x.index_select(0, spread * len(x) >> 31)
+        x = x.to(self.mean.dtype)
         self.mean.lerp_(x.mean(0), self.MOMENTUM)
         self.variance.lerp_((x - self.mean).square_().mean(0), self.MOMENTUM)
 

@@ -1,6 +1,7 @@
 """Where the network runs."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +13,12 @@ from torch import Tensor
 from deeptimestream.errors import InputError, SlowPathWarning
 from deeptimestream.ops.dispatch import gpu_kernels
 
+_ROOMY = 15 << 30  # bytes
+
 
 def find_device(name: str | torch.device) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and _gpu_works() else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -25,6 +28,16 @@ def find_device(name: str | torch.device) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU {str(name)!r} here. Use --device cpu.")
     return device
+
+
+def _gpu_works() -> bool:
+    """A card may be full, or too old for this build of PyTorch."""
+    try:  # under torchrun, that would put every process on the first GPU
+        return "LOCAL_RANK" in os.environ or bool(torch.ones(1, device="cuda").add(1))
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        warnings.warn(f"The GPU cannot be used, so the CPU is. {cause}", SlowPathWarning, 2)
+        return False
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -38,7 +51,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def free_memory(device: torch.device) -> float:
     """In bytes. Other devices stand in for a GPU in the tests."""
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
+    if device.type != "cuda":
+        return math.inf
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def memory_share(device: str) -> float:
+    """How much of the largest batch a device has room for: less than all on a small GPU."""
+    if device != "cuda" or not torch.cuda.is_available():
+        return 1
+    return min(torch.cuda.get_device_properties().total_memory / _ROOMY, 1)
 
 
 def has_kernels(device: torch.device) -> bool:

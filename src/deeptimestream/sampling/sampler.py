@@ -11,7 +11,7 @@ from deeptimestream.features.spec import FeatureSpec
 from deeptimestream.features.store import Queries
 from deeptimestream.nn.batch import Batch
 from deeptimestream.nn.network import needs_of
-from deeptimestream.ops.devices import to_device
+from deeptimestream.ops.devices import memory_share, to_device
 from deeptimestream.sampling.batches import Features, as_batch, read_features
 from deeptimestream.sampling.candidates import Candidates, Samples
 from deeptimestream.sampling.dataset import Dataset
@@ -134,7 +134,7 @@ class BatchSampler:
     def _default_batch_size(self, device: str) -> int:
         some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]
         pairs = (1 + self._history_lengths(some).mean()) * needs_of(self.settings).memory
-        most = min(MOST_SAMPLES[device], int(MOST_PAIRS[device] / pairs))
+        most = int(min(MOST_SAMPLES[device], MOST_PAIRS[device] / pairs) * memory_share(device))
         return max(min(self.samples // STEPS_AN_EPOCH, most), LEAST_BATCH)
 
     def _history_lengths(self, events: Array) -> Array:

@@ -3,12 +3,13 @@
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from deeptimestream.features.store import FeatureStore
 from deeptimestream.features.vocabulary import Bags
 from deeptimestream.log.schema import ANONYMOUS
 from deeptimestream.model.model import Model, Ranked, Time
+from deeptimestream.ops.threads import using_threads
 from deeptimestream.reading import feature_table, live
 from deeptimestream.reading.formats.records import Record
 from deeptimestream.reading.live import EventBatch, Features, RecordReader, RequestItems, as_user
@@ -172,7 +174,7 @@ class LiveScorer:
         time, given = self.reader.time(at), self.reader.candidates(items)
         store, code, codes = self._view(user, given, history, profile)
         bags = self._context_bags(context, given)
-        scores = score_items(self.model.network, store, code, codes, time, bags)
+        scores = self._score_items(store, code, codes, time, bags)
         return dict(zip(self.model.schema.objectives, scores.T, strict=True))
 
     def rank(
@@ -194,7 +196,7 @@ class LiveScorer:
             items = self._registry.catalogue(time)
         store, code, _ = self._view(user, _NO_ITEMS, history, profile)
         bags = self._context_bags(context, _NO_ITEMS)
-        scores = score_items(self.model.network, store, code, items, time, bags)[:, objective]
+        scores = self._score_items(store, code, items, time, bags)[:, objective]
         best = best_first(scores, top)
         return list(map(Ranked, store.entities.item_names(items[best]), scores[best].tolist()))
 
@@ -225,6 +227,11 @@ class LiveScorer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _score_items(self, *request: Any) -> Array:
+        threads = self.model.threads
+        with using_threads(threads) if threads else nullcontext():
+            return score_items(self.model.network, *request)
 
     def _context_bags(self, context: Record | None, items: RequestItems) -> Bags | None:
         """One for all the items, or one each if any has context of its own."""

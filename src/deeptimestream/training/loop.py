@@ -74,8 +74,12 @@ def fit(
         if resumed_at:
             loop.report(f"Resuming after step {resumed_at:,}.")
         run.curves.begin(position.curve, resumed_at)
-        while not position.finished:
-            loop.run_epoch(valid)
+        try:
+            while not position.finished:
+                loop.run_epoch(valid)
+        except torch.OutOfMemoryError:
+            fix = "Lower --batch-size, or use --device cpu."
+            raise InputError(f"The GPU ran out of memory. {fix}") from None
     effort = {
         "samples": position.samples,
         "seconds": position.seconds,

@@ -1,10 +1,12 @@
 """`FeatureStore`'s reads of one segment, on a device. Codes and times are int64."""
 
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from deeptimestream.errors import SlowPathWarning
 from deeptimestream.features.device.attributes import DeviceAttributes, DeviceBags, Tokens
 from deeptimestream.features.device.columns import DeviceGroups, NotResidentError, Uploads
 from deeptimestream.features.device.counter import DeviceCounter
@@ -19,7 +21,7 @@ from deeptimestream.ops.lookups import bisect, pair_sums
 from deeptimestream.ops.parameters import PairTables, Sources
 
 MEMORY_SHARE = 0.5  # of what is free: the rest is for the weights and a step
-_BYTES_AN_EVENT, _BYTES_A_COUNTER = 96, 20  # at the most, a sampler's columns included
+_BYTES_AN_EVENT, _BYTES_A_COLUMN = 96, 20  # with a sampler's; a column is a counter or context
 
 Context = tuple[DeviceBags, Tokens]  # each candidate's
 
@@ -72,11 +74,12 @@ class DeviceStore:
         self.spec, self.entities, self.device = spec, entities, device
         self.upload = upload = Uploads(segment.events, device)
         events = len(segment.events) + len(segment.clicks) * (segment.impressions is not None)
-        needed = events * (_BYTES_AN_EVENT + _BYTES_A_COUNTER * len(spec.counters))
+        columns = len(spec.counters) + len(spec.fields.get("context", ()))
+        needed = events * (_BYTES_AN_EVENT + _BYTES_A_COLUMN * columns)
         if not upload and needed > MEMORY_SHARE * free_memory(device):
-            raise NotResidentError(
-                f"its index would take {needed / 2**30:.0f} GiB of the GPU's memory"
-            )
+            cause = f"The log would take {needed / 2**30:.1f} GiB of the GPU's memory"
+            warnings.warn(f"{cause}, so the host reads it, which is slower.", SlowPathWarning, 2)
+            raise NotResidentError(cause)
 
         self.attributes = {
             name: DeviceAttributes(a, device) for name, a in entities.attributes.items()

@@ -6,7 +6,7 @@ device.py    a GPU samples from its own copy of the log, and replays the step as
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Protocol
 
@@ -43,17 +43,18 @@ def steps_for(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> I
             if workers.can_learn:
                 yield workers
                 return
-    network, host = trainer.network, HostSteps(trainer, sampler, group)
+    network = trainer.network
     is_built_in = not network.custom.names  # a custom module may wait for the host, or hold state
-    if (
+    has_passed = (
         is_built_in
         and has_kernels(network.device)
         and passes(partial(check_kernels, network, sampler))
-    ):
-        with kernels_on(network.device):
-            yield _on_device(trainer, sampler, group) or host
-    else:
-        yield host
+    )
+    with kernels_on(network.device) if has_passed else nullcontext():
+        own = _on_device(trainer, sampler, group) if has_passed else None
+        # Processes that sampled in different ways would see some events twice, and others never.
+        all_can = group.sum(np.array([int(own is not None)]))[0] == group.size
+        yield own if own and all_can else HostSteps(trainer, sampler, group)
 
 
 def _on_device(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> Steps | None:
@@ -65,6 +66,4 @@ def _on_device(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> 
             with suppress(NotResidentError):
                 found.append(DeviceSteps(trainer, DeviceSampler(sampler, store, group.size), group))
 
-    passes(capture)
-    # Processes that sampled in different ways would see some events twice, and others never.
-    return found[0] if group.sum(np.array([len(found)]))[0] == group.size else None
+    return found[0] if passes(capture) and found else None

@@ -59,13 +59,15 @@ def captured(work: Callable[[], Result], device: torch.device) -> Callable[[], R
         return work
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # kernels compile, and libraries set up, outside the capture
-        work()
-        work()
-    torch.cuda.current_stream().wait_stream(side)
-    # Other threads, such as NCCL's, go on using CUDA meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = work()
+    try:
+        with torch.cuda.stream(side):
+            work()  # kernels compile, and libraries set up, outside the capture
+            work()
+            # Other threads, such as NCCL's, go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                result = work()
+    finally:
+        torch.cuda.synchronize()
 
     def replay() -> Result:
         graph.replay()

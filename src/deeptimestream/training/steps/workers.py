@@ -54,6 +54,7 @@ class WorkerSteps:
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
+        self._sampler.step(np.arange(1), 0)  # builds the indexes, or each worker would
         squares = [table.squares for table in self._tables]
         for tensor in *self._trainer.network.parameters(), *squares, *self._statistics:
             shared = shared_zeros(tensor.shape, np.float32)
