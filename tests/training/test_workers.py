@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="workers are forked"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="earlier tests have run autograd"),
 ]
-RUN = {"base": "dnn", "batch_size": 600, "epochs": 2, "threads": 3, "progress": False}
+RUN = {"base": "dnn", "batch_size": 768, "epochs": 2, "threads": 3, "progress": False}
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +65,11 @@ def test_steps_are_those_of_the_shares_means(name, count):
                     total.grad = (
                         own.grad * part if total.grad is None else total.grad + own.grad * part
                     )
-            for kept, first in zip(
-                *(running_statistics(t.network) for t in (theirs, twins[0])), strict=True
+            parts = [len(step.label) / samples for step in steps]
+            for kept, *own in zip(
+                *(running_statistics(t.network) for t in (theirs, *twins)), strict=True
             ):
-                kept.copy_(first)
+                kept.copy_(sum(map(torch.mul, own, parts)))
             assert_close(loss, expected)
             dense = [[p.grad for p in t.network.dense_parameters()] for t in (ours, theirs)]
             assert_close(*dense, rtol=1e-3, atol=1e-5)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from deeptimestream.ops.functional import dice, perceptron
 from deeptimestream.ops.parameters import Gate
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly between 0 and 1, with no period
+_SCATTER = 0x4F1BBCDD  # its multiples by cubes fall as if at random
 
 
 class Dice(nn.Module):
@@ -36,7 +36,7 @@ class Dice(nn.Module):
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
         if len(x) >= 2 * self.SAMPLE:  # an even stride could meet only clicks, or only negatives
-            spread = torch.arange(self.SAMPLE, device=x.device) * int(_GOLDEN * 2**31) % 2**31
+            spread = torch.arange(self.SAMPLE, device=x.device) ** 3 * _SCATTER % 2**31
             x = x.index_select(0, spread * len(x) >> 31)
         x = x.to(self.mean.dtype)
         self.mean.lerp_(x.mean(0), self.MOMENTUM)

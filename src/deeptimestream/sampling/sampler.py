@@ -131,10 +131,16 @@ class BatchSampler:
             return usual
         return min(max(len(bits) // max(int(np.count_nonzero(bits)), 1), usual), MOST_NEGATIVES)
 
-    def _default_batch_size(self, device: str) -> int:
+    @lazy
+    def pairs(self) -> float:
+        """Of the average sample, in DIN's: it stands for a step's memory, and for its time."""
         some = self.events[:: max(len(self.events) // _HISTORIES_SAMPLED, 1)]
-        pairs = (1 + self._history_lengths(some).mean()) * needs_of(self.settings).memory
-        most = int(min(MOST_SAMPLES[device], MOST_PAIRS[device] / pairs) * memory_share(device))
+        return float(1 + self._history_lengths(some).mean()) * needs_of(self.settings).memory
+
+    def _default_batch_size(self, device: str) -> int:
+        most = int(
+            min(MOST_SAMPLES[device], MOST_PAIRS[device] / self.pairs) * memory_share(device)
+        )
         return max(min(self.samples // STEPS_AN_EPOCH, most), LEAST_BATCH)
 
     def _history_lengths(self, events: Array) -> Array:

@@ -38,7 +38,7 @@ class Steps(Protocol):
 @contextmanager
 def steps_for(trainer: Trainer, sampler: BatchSampler, group: ProcessGroup) -> Iterator[Steps]:
     """The fastest way that suits this run."""
-    if group.is_alone and (count := worker_count(trainer.network, sampler.batch_size)) > 1:
+    if group.is_alone and (count := worker_count(trainer.network, sampler)) > 1:
         with WorkerSteps(trainer, sampler, count) as workers:
             if workers.can_learn:
                 yield workers

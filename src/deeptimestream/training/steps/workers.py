@@ -26,18 +26,21 @@ from deeptimestream.training.distributed.gradients import running_statistics
 from deeptimestream.training.steps.forks import Forks, shared_zeros
 from deeptimestream.training.trainer import Gradients, Trainer
 
-LEAST_BATCH, LEAST_SHARE = 512, 64  # samples; with fewer, meeting costs more than it saves
+# A share has so many samples, or so many pairs. With less, a worker's time goes to Python, and the
+# gradient of Dice, which allows for a share's own mean, comes from only a few users.
+LEAST_SAMPLES, LEAST_PAIRS = 256, 25_000
 _ROWS_TOGETHER = 16  # of a table go to one worker, so that two seldom write to one cache line
 
 Order = tuple[Array, int] | None  # a worker's runs and the number of their step, if any
 
 
-def worker_count(network: Network, batch_size: int) -> int:
+def worker_count(network: Network, sampler: BatchSampler) -> int:
     """A custom module may keep state that would never come back from a child."""
     can_fork = sys.platform == "linux" and network.device.type == "cpu"
-    if not can_fork or network.custom.names or batch_size < LEAST_BATCH:
+    if not can_fork or network.custom.names:
         return 1
-    return min(torch.get_num_threads(), batch_size // LEAST_SHARE)
+    shares = sampler.batch_size * max(1 / LEAST_SAMPLES, sampler.pairs / LEAST_PAIRS)
+    return min(torch.get_num_threads(), round(shares))
 
 
 class WorkerSteps:
@@ -47,8 +50,8 @@ class WorkerSteps:
         self._dense = trainer.network.dense_parameters()
         self._statistics = running_statistics(trainer.network)
         # What each worker reports of its share.
-        self._sizes = [parameter.numel() for parameter in self._dense]
-        self._gradients = shared_zeros((count, sum(self._sizes)), np.float32)
+        self._sizes = [tensor.numel() for tensor in (*self._dense, *self._statistics)]
+        self._means = shared_zeros((count, sum(self._sizes)), np.float32)
         self._samples, self._losses = shared_zeros((2, count), np.float32)
         self._tokens = shared_zeros((count, len(self._tables), count), np.int64)  # by their owner
         self._exit = ExitStack()
@@ -91,14 +94,19 @@ class WorkerSteps:
                 following = orders(number + 1)
                 forks.receive()
                 forks.send(following)
-                parts = self._parts()
-                total = torch.from_numpy(parts) @ torch.from_numpy(self._gradients)
-                for parameter, gradient in zip(self._dense, total.split(self._sizes), strict=True):
-                    parameter.grad = gradient.view_as(parameter)
+                if (parts := self._parts()).any():
+                    self._take_means(torch.from_numpy(parts) @ torch.from_numpy(self._means))
                 forks.receive()
                 yield torch.tensor(parts @ self._losses), int(self._samples.sum())
         finally:
             torch.set_num_threads(threads)
+
+    def _take_means(self, means: Tensor) -> None:
+        """The dense gradients, and then Dice's running statistics."""
+        pieces = means.split(self._sizes)
+        for parameter, gradient in zip(self._dense, pieces, strict=False):
+            parameter.grad = gradient.view_as(parameter)
+        _copy(self._statistics, pieces[len(self._dense) :])
 
     def _parts(self) -> Array:
         """Each worker's part of the samples, by which its means make the batch's."""
@@ -124,8 +132,6 @@ class WorkerSteps:
             self._report(worker, step)
             parent.send(True)
             order = parent.recv()
-            if worker == 0:  # Dice looks at only a few rows of a batch anyway
-                _copy(published, self._statistics)
             self._update_rows(worker)
             parent.send(True)
 
@@ -137,7 +143,8 @@ class WorkerSteps:
         with trusting():
             self._losses[worker] = float(self._trainer.backward(step))
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._dense]
-        torch.cat([g.flatten() for g in gradients], out=torch.from_numpy(self._gradients[worker]))
+        means = [each.flatten() for each in (*gradients, *self._statistics)]
+        torch.cat(means, out=torch.from_numpy(self._means[worker]))
         messages = []
         for number, table in enumerate(self._tables):
             if (gradient := table.weight.grad) is not None:
