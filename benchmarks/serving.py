@@ -68,7 +68,7 @@ class Traffic:
 
 
 def report(name: str, figure: str) -> None:
-    print(f"{name:<52}{figure}", flush=True)
+    print(f"{name:<54}{figure}", flush=True)
 
 
 def latencies(seconds: list[float]) -> str:
