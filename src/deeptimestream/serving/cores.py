@@ -31,7 +31,7 @@ class Cores:
 
     async def brief(self, tasks: list[Task]) -> list[Any]:
         if self._count == 1:
-            return await on_the_loop(tasks)
+            return [task() for task in tasks]  # on the event loop: a thread would cost more
         now = time.monotonic()
         if self._running:
             self._crowded_until = now + _CROWDED_SECONDS
@@ -47,10 +47,6 @@ class Cores:
             return [await asyncio.wrap_future(pool.submit(task)) for task in tasks]
         finally:
             self._running -= 1
-
-
-async def on_the_loop(tasks: list[Task]) -> list[Any]:
-    return [task() for task in tasks]
 
 
 def _pool(size: int, name: str, threads: int) -> ThreadPoolExecutor:

@@ -89,6 +89,20 @@ def _layer(
     return tile
 
 
+@triton.jit
+def _hidden_layers(
+    product: tl.tensor,
+    z: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    b2: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """After their ReLUs. `z` is the query's and the keys' own shares of the first."""
+    h1 = tl.maximum(dot(product, tl.trans(w1), PRECISION) + z, 0.0)
+    return h1, tl.maximum(dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
+
+
 @triton.jit(do_not_specialize=["windows"])
 def _forward(
     query: tl.tensor,
@@ -125,8 +139,7 @@ def _forward(
             row = top + tl.arange(0, ROWS)
             product = load_tile(keys, first + row, row < size, d, SIZE) * q
             z = load_tile(from_key, first + row, row < size, h, FIRST) + own
-            h1 = tl.maximum(dot(product, tl.trans(w1), PRECISION) + z, 0.0)
-            h2 = tl.maximum(dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
+            _h1, h2 = _hidden_layers(product, z, w1, w2, b2, PRECISION)
             pair = tl.load(offset + window) + row
             tl.store(logits + pair, tl.sum(h2 * w3[None, :], 1), row < size)
 
@@ -204,8 +217,7 @@ def _backward(
             row = top + lane
             k = load_tile(keys, first + row, row < size, d, SIZE)
             z = load_tile(from_key, first + row, row < size, h, FIRST) + own
-            h1 = tl.maximum(dot(k * q, tl.trans(w1), PRECISION) + z, 0.0)
-            h2 = tl.maximum(dot(h1, tl.trans(w2), PRECISION) + b2[None, :], 0.0)
+            h1, h2 = _hidden_layers(k * q, z, w1, w2, b2, PRECISION)
             pull = tl.load(d_weights + pairs + row, row < size, 0.0) - expected
             d_logit = (tl.load(weights + pairs + row, row < size, 0.0) * pull)[:, None]
             d_w3 += tl.sum(h2 * d_logit, 0)

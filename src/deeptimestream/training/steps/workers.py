@@ -154,8 +154,7 @@ class WorkerSteps:
                 tokens = np.hstack([rows[:, None].astype(np.int32), values.view(np.int32)])
                 messages.append(tokens.take(owner.argsort(kind="stable"), axis=0))
         os.pwritev(self._files[worker], messages, 0)
-        for parameter in *self._dense, *(table.weight for table in self._tables):
-            parameter.grad = None
+        self._trainer.network.zero_grad()
 
     def _update_rows(self, worker: int) -> None:
         """Apply every worker's gradients for the rows that this one owns."""
