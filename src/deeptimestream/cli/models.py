@@ -9,7 +9,7 @@ import typer
 from deeptimestream.cli.output import format_metrics, note, show, show_json
 from deeptimestream.cli.reading import JsonFlag
 from deeptimestream.cli.settings import Device, Threads
-from deeptimestream.errors import InputError, StaleCountsWarning
+from deeptimestream.errors import InputError, SlowPathWarning, StaleCountsWarning
 from deeptimestream.terminal import printable
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
@@ -79,7 +79,7 @@ def predict(
         show_json({"rows": len(table), "out": str(out)})
     note(f"Wrote {len(table):,} scores to {out}.")
     for warning in caught:
-        if warning.category is StaleCountsWarning:
+        if warning.category in (StaleCountsWarning, SlowPathWarning):
             note(str(warning.message))
 
 
